@@ -1,0 +1,1 @@
+"""The adapter for Docker's API, which Podman serves too."""

@@ -1,0 +1,195 @@
+"""The engine Protocol on Docker. A phase is a name: NAME-next, NAME, NAME-old-ID."""
+
+import json
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+from sandctl.engine.docker import images
+from sandctl.engine.docker.client import READ_TIMEOUT, WRITE_TIMEOUT, Client, Refused
+from sandctl.engine.docker.payload import create_payload, limits_payload
+from sandctl.engine.docker.streams import DockerEvents, DockerExec, demultiplex
+from sandctl.engine.protocol import (
+    Capabilities,
+    Container,
+    Details,
+    Events,
+    Exec,
+    Phase,
+    Progress,
+    Request,
+    Status,
+)
+from sandctl.errors import ContainerGone
+from sandctl_policy.spec import Limits
+
+_NAME_LABEL = "sandctl.container"
+_STATUSES: dict[str, Status] = {"running": "running", "paused": "paused"}
+_STOP_SECONDS = 5
+
+
+def _names(name: str, container_id: str) -> dict[Phase, str]:
+    return {"pending": f"{name}-next", "current": name, "old": f"{name}-old-{container_id[:12]}"}
+
+
+@contextmanager
+def _existing(container_id: str) -> Iterator[str]:
+    try:
+        yield f"/containers/{container_id}"
+    except Refused as error:
+        if error.status == 404 and "network" not in error.message:
+            raise ContainerGone(f"container {container_id[:12]} no longer exists") from None
+        raise
+
+
+class DockerEngine:
+    def __init__(self, address: str | None = None, read_timeout: float = READ_TIMEOUT) -> None:
+        self._client = Client(address, read_timeout)
+
+    @cached_property
+    def address(self) -> str:
+        return self._client.address
+
+    @cached_property
+    def _is_podman(self) -> bool:
+        return "Libpod-API-Version" in self._client.request("GET", "/_ping").headers
+
+    @cached_property
+    def _limits_swap(self) -> bool:
+        return bool(self._client.get("/info").get("SwapLimit"))
+
+    def capabilities(self) -> Capabilities:
+        return Capabilities(updates_limits=not self._is_podman)
+
+    def containers(self, labels: Mapping[str, str | None]) -> list[Container]:
+        wanted = [name if value is None else f"{name}={value}" for name, value in labels.items()]
+        found = []
+        for entry in self._client.get("/containers/json", all=1, filters=json.dumps({"label": wanted})):
+            name = entry["Labels"].get(_NAME_LABEL, "")
+            # Labels are inherited, so a container run from a committed sandbox has ours; it lacks the name.
+            phases = [
+                phase for phase, called in _names(name, entry["Id"]).items() if f"/{called}" in entry["Names"]
+            ]
+            if phases:
+                status = _STATUSES.get(entry["State"], "stopped")
+                phase = "old" if entry["State"] in ("removing", "dead") else phases[0]
+                found.append(
+                    Container(
+                        entry["Id"], name, phase, status, entry["ImageID"], entry["Created"], entry["Labels"]
+                    )
+                )
+        return found
+
+    def inspect(self, container_id: str) -> Details:
+        with _existing(container_id) as path:
+            entry = self._client.get(f"{path}/json")
+        host, state = entry["HostConfig"], entry["State"]
+        memory, swap = host.get("Memory") or 0, host.get("MemorySwap") or 0
+        # A kernel that can't account for swap drops that limit, and no policy could then be met.
+        if swap <= 0 and not self._limits_swap:
+            swap = memory
+        limits = Limits(memory, swap, (host.get("NanoCpus") or 0) / 1e9, max(host.get("PidsLimit") or 0, 0))
+        if state["Status"] != "exited":
+            return Details(limits)
+        ran_for = datetime.fromisoformat(state["FinishedAt"]) - datetime.fromisoformat(state["StartedAt"])
+        return Details(limits, state["ExitCode"], ran_for.total_seconds())
+
+    def logs(self, container_id: str) -> str:
+        with _existing(container_id) as path:
+            response = self._client.request(
+                "GET", f"{path}/logs", params={"stdout": 1, "stderr": 1, "tail": 20}
+            )
+        return demultiplex(response.content).decode(errors="replace")
+
+    def create(self, request: Request) -> Container:
+        labels = {**request.labels, _NAME_LABEL: request.name}
+        params = {"name": _names(request.name, "")["pending"]}
+        made = self._client.request(
+            "POST", "/containers/create", params=params, json=create_payload(request, labels)
+        )
+        with _existing(made.json()["Id"]) as path:
+            entry = self._client.get(f"{path}/json")
+        created = datetime.fromisoformat(entry["Created"]).timestamp()
+        return Container(
+            entry["Id"],
+            request.name,
+            "pending",
+            "stopped",
+            entry["Image"],
+            int(created),
+            entry["Config"]["Labels"],
+        )
+
+    def promote(self, container: Container) -> None:
+        self._post(container.id, "rename", params={"name": _names(container.name, container.id)["current"]})
+
+    def demote(self, container: Container) -> None:
+        self._post(container.id, "rename", params={"name": _names(container.name, container.id)["old"]})
+
+    def start(self, container: Container) -> None:
+        self._post(container.id, "unpause" if container.status == "paused" else "start")
+
+    def stop(self, container: Container) -> None:
+        self._post(container.id, "stop", params={"t": _STOP_SECONDS})
+
+    def update(self, container_id: str, limits: Limits) -> None:
+        self._post(container_id, "update", json=limits_payload(limits))
+
+    def remove(self, container_id: str) -> None:
+        deadline = time.monotonic() + WRITE_TIMEOUT
+        while True:
+            try:
+                with suppress(ContainerGone), _existing(container_id) as path:
+                    self._client.request("DELETE", path, params={"force": 1, "v": 1})
+                return
+            except Refused as error:
+                # Someone else is removing it, and its name stays taken until they are done.
+                if "already in progress" not in error.message or time.monotonic() > deadline:
+                    raise
+                time.sleep(0.05)
+
+    def exec(
+        self,
+        container_id: str,
+        argv: Sequence[str],
+        *,
+        env: Mapping[str, str] | None = None,
+        cwd: str | None = None,
+        tty: bool = False,
+    ) -> Exec:
+        payload = {
+            **dict.fromkeys(("AttachStdin", "AttachStdout", "AttachStderr"), True),
+            "Cmd": list(argv),
+            "Env": [f"{name}={value}" for name, value in (env or {}).items()],
+            "WorkingDir": cwd or "",
+            "Tty": tty,
+        }
+        return DockerExec(self._client, self._post(container_id, "exec", json=payload).json()["Id"], tty)
+
+    def events(self) -> Events:
+        return DockerEvents(self._client)
+
+    def image_id(self, name: str) -> str | None:
+        try:
+            return str(self._client.get(f"/images/{name}/json")["Id"])
+        except Refused as error:
+            # 400: a name that the engine can't parse is one that it doesn't have.
+            if error.status in (400, 404):
+                return None
+            raise
+
+    def pull(self, name: str, progress: Progress) -> None:
+        images.pull(self._client, name, progress)
+
+    def build(self, folder: str, tag: str, progress: Progress) -> None:
+        images.build(self._client, folder, tag, progress)
+
+    def close(self) -> None:
+        self._client.close()
+
+    def _post(self, container_id: str, verb: str, **options: Any) -> Any:
+        with _existing(container_id) as path:
+            return self._client.request("POST", f"{path}/{verb}", **options)

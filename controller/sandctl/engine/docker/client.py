@@ -1,0 +1,121 @@
+"""The connection to the engine, and the one place where its errors become sandctl's.
+
+docker-py finds the engine (variables, contexts, TLS) and agrees on an API version. Requests are
+made directly on its session, because its own methods leave some calls with no deadline.
+"""
+
+import json
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import docker
+import requests
+from docker.context import ContextAPI
+
+from sandctl.errors import EngineError, EngineUnavailable
+
+READ_TIMEOUT = 15.0
+WRITE_TIMEOUT = 90.0
+_DEFAULT_ADDRESS = "unix:///var/run/docker.sock"
+
+
+class Refused(EngineError):
+    """The engine answered with an error status."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(f"the engine refused: {message}")
+        self.status = status
+        self.message = message
+
+
+class Client:
+    def __init__(self, address: str | None = None, read_timeout: float = READ_TIMEOUT) -> None:
+        self._environ = dict(os.environ) | ({"DOCKER_HOST": address} if address else {})
+        self._read_timeout = read_timeout
+        self._lock = threading.Lock()
+        self._api: Any = None
+
+    @property
+    def address(self) -> str:
+        if named := self._environ.get("DOCKER_HOST"):
+            return named
+        try:
+            found = ContextAPI.kwargs_from_context(environment=self._environ).get("base_url")
+        except (docker.errors.DockerException, OSError, ValueError):
+            found = None
+        return str(found or _DEFAULT_ADDRESS).replace("http+unix://", "unix://")
+
+    @property
+    def api(self) -> Any:
+        if self._api is None:
+            # Outside the lock: a silent engine must cost each caller one timeout, not all of theirs.
+            with self.translated():
+                api = docker.from_env(environment=self._environ, timeout=self._read_timeout).api
+            # Looking up proxies for a local socket costs more than the request does.
+            api.trust_env = not api.base_url.startswith("http+docker")
+            with self._lock:
+                self._api = self._api or api
+        return self._api
+
+    def request(
+        self, method: str, path: str, *, timeout: float | None = None, **options: Any
+    ) -> requests.Response:
+        api = self.api
+        timeout = timeout or (self._read_timeout if method == "GET" else WRITE_TIMEOUT)
+        with self.translated():
+            url = f"{api.base_url}/v{api.api_version}{path}"
+            response: requests.Response = api.request(method, url, timeout=timeout, **options)
+            if response.status_code >= 400:
+                raise Refused(response.status_code, _message(response))
+            return response
+
+    def get(self, path: str, **params: Any) -> Any:
+        response = self.request("GET", path, params=params)
+        with self.translated():
+            return response.json()
+
+    @contextmanager
+    def translated(self) -> Iterator[None]:
+        try:
+            yield
+        except docker.errors.APIError as error:
+            raise Refused(error.status_code or 500, str(error.explanation)) from None
+        except (docker.errors.DockerException, OSError) as error:
+            raise self._unavailable(error) from None
+
+    def _unavailable(self, error: BaseException) -> EngineUnavailable:
+        causes = list(_causes(error))
+        at = f"the container engine at {self.address}"
+        if any(isinstance(cause, PermissionError) for cause in causes):
+            return EngineUnavailable(
+                f"no permission to use {at}; join its group (`sudo usermod -aG docker $USER`, then log in again), "
+                "or set DOCKER_HOST to an engine of your own"
+            )
+        if any(isinstance(cause, TimeoutError | requests.Timeout) for cause in causes):
+            return EngineUnavailable(
+                f"{at} did not answer in time; check that `docker ps` works, or restart the engine"
+            )
+        reason = getattr(causes[-1], "strerror", None) or causes[-1]
+        return EngineUnavailable(
+            f"can't reach {at} ({reason}); start Docker, or set DOCKER_HOST to where it runs"
+        )
+
+    def close(self) -> None:
+        if self._api is not None:
+            self._api.close()
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _message(response: requests.Response) -> str:
+    try:
+        return str(json.loads(response.content)["message"]).strip()
+    except (ValueError, KeyError, TypeError):
+        return response.text.strip()[:500] or f"status {response.status_code}"

@@ -1,0 +1,85 @@
+"""A container request in the terms of Docker's API."""
+
+from typing import Any
+
+from sandctl.engine.protocol import Request
+from sandctl_policy.spec import HOME, ContainerSpec, Limits
+
+# Not `infinity`, which some builds of busybox refuse.
+KEEP_ALIVE = ["sleep", "2147483647"]
+
+
+def limits_payload(limits: Limits) -> dict[str, int]:
+    return {
+        "Memory": limits.memory,
+        "MemorySwap": limits.swap,
+        "NanoCpus": round(limits.cpus * 1e9),
+        "PidsLimit": limits.pids,
+    }
+
+
+def create_payload(request: Request, labels: dict[str, str]) -> dict[str, Any]:
+    spec = request.spec
+    mounted = {mount.target for mount in request.mounts}
+    tmpfs = (entry.partition(":") for entry in spec.tmpfs)
+    ulimits = ((name, *limit.split(":")) for name, limit in sorted(spec.ulimits.items()))
+    return {
+        "Image": spec.image,
+        "Entrypoint": KEEP_ALIVE[:1],
+        "Cmd": KEEP_ALIVE[1:],
+        "Healthcheck": {"Test": ["NONE"]},
+        "StopSignal": "SIGTERM",
+        "User": spec.user,
+        "WorkingDir": spec.workdir,
+        "Env": [f"{name}={value}" for name, value in sorted(({"HOME": HOME} | spec.env).items())],
+        "Labels": labels,
+        "HostConfig": {
+            **limits_payload(spec.limits),
+            "Init": True,
+            "ReadonlyRootfs": spec.read_only_root,
+            "NetworkMode": spec.network,
+            "CapDrop": list(spec.cap_drop),
+            "SecurityOpt": _security_options(spec),
+            "Runtime": spec.runtime or "",
+            "Dns": list(spec.dns),
+            "ExtraHosts": list(spec.extra_hosts),
+            "Ulimits": [{"Name": name, "Soft": int(soft), "Hard": int(hard)} for name, soft, hard in ulimits],
+            "Tmpfs": {
+                path: _tmpfs_options(options, spec) for path, _, options in tmpfs if path not in mounted
+            },
+            # `Binds` would make a missing source, owned by root; `Mounts` refuses.
+            "Mounts": [
+                {
+                    "Type": "bind",
+                    "Source": mount.source,
+                    "Target": mount.target,
+                    "ReadOnly": not mount.writable,
+                }
+                for mount in request.mounts
+            ],
+            # A sandbox can write to its main process's output, and so to the host's disk.
+            "LogConfig": {"Type": "json-file", "Config": {"max-size": "1m"}},
+        },
+    }
+
+
+def _security_options(spec: ContainerSpec) -> list[str]:
+    options = ["no-new-privileges"]
+    if spec.seccomp:
+        options.append(f"seccomp={spec.seccomp_content or spec.seccomp}")
+    if spec.apparmor:
+        options.append(f"apparmor={spec.apparmor}")
+    return options
+
+
+def _tmpfs_options(given: str, spec: ContainerSpec) -> str:
+    options = [option for option in given.split(",") if option]
+    names = {option.split("=")[0] for option in options}
+    # Compilers and installers run what they put in /tmp, and the workspace is executable anyway.
+    if not names & {"exec", "noexec"}:
+        options.append("exec")
+    # After a restart a tmpfs can come back with mode 755, so the user must own it.
+    for name, number in zip(("uid", "gid"), (spec.user or "").split(":"), strict=False):
+        if number.isdigit() and name not in names:
+            options.append(f"{name}={number}")
+    return ",".join(options)

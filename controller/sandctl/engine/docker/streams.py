@@ -1,0 +1,124 @@
+"""The engine's long-lived responses: a process's streams, and events."""
+
+import json
+import socket
+import struct
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import requests
+
+from sandctl.engine.docker.client import Client, Refused
+from sandctl.engine.protocol import STDOUT, Event
+from sandctl.errors import EngineUnavailable
+
+_HEADER = struct.Struct(">BxxxI")
+_CHUNK = 256 * 1024
+_EXIT_PATIENCE = 5.0
+
+
+def _take_over(client: Client, response: requests.Response) -> tuple[Any, Any]:
+    """The response's socket, with no timeout, and its reader.
+
+    These are private attributes. Reading the socket itself, as docker-py does, loses whatever
+    arrived along with the HTTP headers and is already in the reader's buffer.
+    """
+    raw = client.api._get_raw_response_socket(response)
+    connection = getattr(raw, "_sock", raw)
+    connection.settimeout(None)
+    return connection, response.raw._fp.fp  # type: ignore[union-attr]
+
+
+def _shut(connection: Any, how: int) -> None:
+    with suppress(OSError):
+        # Beneath TLS, whose own shutdown would leave the other direction unreadable.
+        shutdown = (
+            socket.socket.shutdown if isinstance(connection, socket.socket) else type(connection).shutdown
+        )
+        shutdown(connection, how)
+
+
+class DockerExec:
+    def __init__(self, client: Client, exec_id: str, tty: bool) -> None:
+        self._client = client
+        self._path = f"/exec/{exec_id}"
+        self._tty = tty
+        upgrade = {"Connection": "Upgrade", "Upgrade": "tcp"}
+        self._response = client.request(
+            "POST", f"{self._path}/start", json={"Tty": tty}, headers=upgrade, stream=True
+        )
+        self._connection, self._reader = _take_over(client, self._response)
+
+    def read(self) -> tuple[int, bytes] | None:
+        try:
+            if self._tty:
+                data = self._reader.read1(_CHUNK)
+                return (STDOUT, data) if data else None
+            while len(header := self._reader.read(_HEADER.size)) == _HEADER.size:
+                stream, size = _HEADER.unpack(header)
+                if data := self._reader.read(size):
+                    return stream, data
+        except (OSError, ValueError):  # closed, by either side
+            pass
+        return None
+
+    def write(self, data: bytes) -> None:
+        try:
+            self._connection.sendall(data)
+        except OSError:
+            raise EngineUnavailable("the stream to the container is closed") from None
+
+    def close_stdin(self) -> None:
+        _shut(self._connection, socket.SHUT_WR)
+
+    def resize(self, rows: int, columns: int) -> None:
+        with suppress(Refused):  # the process has ended
+            self._client.request("POST", f"{self._path}/resize", params={"h": rows, "w": columns})
+
+    def exit_code(self) -> int | None:
+        deadline = time.monotonic() + _EXIT_PATIENCE
+        with suppress(Refused):  # its container is gone
+            # The stream can end a moment before the engine records the exit.
+            while (found := self._client.get(f"{self._path}/json"))["Running"] or found["ExitCode"] is None:
+                if time.monotonic() > deadline:
+                    return None
+                time.sleep(0.01)
+            return int(found["ExitCode"])
+        return None
+
+    def close(self) -> None:
+        _shut(self._connection, socket.SHUT_RDWR)
+        self._response.close()
+
+
+class DockerEvents:
+    # Naming them keeps out the three events of every exec, which carry its command line.
+    _ACTIONS = "create start die pause unpause rename update destroy remove tag untag delete pull load import"
+
+    def __init__(self, client: Client) -> None:
+        filters = json.dumps({"type": ["container", "image"], "event": self._ACTIONS.split()})
+        self._response = client.request("GET", "/events", params={"filters": filters}, stream=True)
+        self._connection, _ = _take_over(client, self._response)
+
+    def __iter__(self) -> Iterator[Event]:
+        with suppress(OSError, ValueError), self._response:
+            for line in filter(None, self._response.iter_lines(chunk_size=None)):
+                event = json.loads(line)
+                actor = event.get("Actor") or {}
+                is_container = event.get("Type") == "container"
+                yield Event(actor.get("ID") if is_container else None, actor.get("Attributes") or {})
+
+    def close(self) -> None:
+        _shut(self._connection, socket.SHUT_RDWR)
+
+
+def demultiplex(content: bytes) -> bytes:
+    """Both streams of a finished response, together."""
+    parts, at = [], 0
+    while at + _HEADER.size <= len(content):
+        _, size = _HEADER.unpack_from(content, at)
+        at += _HEADER.size + size
+        parts.append(content[at - size : at])
+    return b"".join(parts)

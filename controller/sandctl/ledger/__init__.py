@@ -1,0 +1,1 @@
+"""What sandctl keeps on disk: the instance, the applied policy, claims, last use, and locks."""

@@ -1,0 +1,110 @@
+"""The ledger's SQLite file: opening it, its versions, and its errors."""
+
+import os
+import sqlite3
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from sandctl.errors import StateError
+from sandctl.ledger.locks import Lock
+
+# A ledger at version N has had the first N of these.
+_MIGRATIONS = (
+    """
+    CREATE TABLE sandboxes (
+        key TEXT PRIMARY KEY,
+        claimed INTEGER NOT NULL DEFAULT 0,
+        first_served REAL,
+        last_used REAL,
+        hold TEXT,
+        orphaned_at REAL,
+        settings TEXT,
+        failure TEXT
+    );
+    CREATE TABLE retirements (
+        container_id TEXT PRIMARY KEY,
+        deadline REAL,
+        revoked INTEGER NOT NULL,
+        reason TEXT NOT NULL,
+        noted_at REAL NOT NULL
+    );
+    """,
+)
+_BUSY_SECONDS = 30
+
+
+class Database:
+    """One connection for all threads. Without `writable`, a ledger that doesn't exist reads as empty."""
+
+    def __init__(self, path: str, *, writable: bool) -> None:
+        self._path = path
+        self._writable = writable
+        self._lock = threading.RLock()
+        self._connection: sqlite3.Connection | None = None
+        self._identity: int | None = None
+
+    def run(self, statement: str, values: Sequence[Any] | dict[str, Any] = ()) -> list[Any]:
+        with self._lock:
+            try:
+                return self._connected().execute(statement, values).fetchall()
+            except sqlite3.Error as error:
+                raise StateError(
+                    f"can't use the ledger {self._path} ({error}); check the disk, or move the file away: "
+                    "it is rebuilt from the engine, and no sandbox is lost"
+                ) from None
+
+    def _connected(self) -> sqlite3.Connection:
+        # A ledger that is deleted while open would otherwise be written to by this process alone.
+        if self._connection is None or self._inode() != self._identity:
+            self.close()
+            self._connection = self._open()
+        return self._connection
+
+    def _inode(self) -> int | None:
+        with suppress(FileNotFoundError):
+            return os.stat(self._path).st_ino
+        return None
+
+    def _open(self) -> sqlite3.Connection:
+        if self._writable:
+            with Lock(os.path.join(os.path.dirname(self._path), "locks", "instance", "ledger")):
+                if self._inode() is None:
+                    for leftover in ("-wal", "-shm"):
+                        with suppress(FileNotFoundError):
+                            os.unlink(self._path + leftover)
+                    os.close(os.open(self._path, os.O_CREAT | os.O_RDWR, 0o600))
+                self._identity = self._inode()
+                return self._migrated(self._path)
+        self._identity = self._inode()
+        return self._migrated(self._path if self._identity and os.path.getsize(self._path) else ":memory:")
+
+    def _migrated(self, path: str) -> sqlite3.Connection:
+        connection = sqlite3.connect(path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+        try:
+            version = connection.execute("PRAGMA user_version").fetchone()[0]
+            if version > len(_MIGRATIONS):
+                raise StateError(f"{self._path} was written by a newer sandctl; upgrade this one")
+            if version < len(_MIGRATIONS) and not self._writable and path != ":memory:":
+                # Bring a copy up to date instead.
+                original, connection = (
+                    connection,
+                    sqlite3.connect(":memory:", isolation_level=None, check_same_thread=False),
+                )
+                original.backup(connection)
+                original.close()
+            if self._writable:
+                connection.executescript("PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL")
+            for number, script in enumerate(_MIGRATIONS[version:], version + 1):
+                connection.executescript(f"BEGIN; {script}; PRAGMA user_version = {number}; COMMIT")
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def close(self) -> None:
+        with self._lock:
+            if self._connection is not None:
+                self._connection.close()
+                self._connection = None

@@ -1,0 +1,119 @@
+"""Locks between processes and threads. They are flocks, so they die with their holder."""
+
+import fcntl
+import hashlib
+import os
+import time
+from types import TracebackType
+
+from sandctl.ledger.disk import names_in, private_folder, remove_file
+
+
+class Lock:
+    """One holder's grip on a lock file. Each thread needs its own."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._descriptor: int | None = None
+
+    def acquire(self, *, shared: bool = False, wait: bool = True) -> bool:
+        mode = (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB)
+        while self._descriptor is None:
+            try:
+                descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
+            except FileNotFoundError:
+                private_folder(os.path.dirname(os.path.dirname(self._path)))
+                private_folder(os.path.dirname(self._path))
+                continue
+            try:
+                fcntl.flock(descriptor, mode)
+                # The last holder may have deleted the file, and a lock on it would then exclude nobody.
+                if os.fstat(descriptor).st_nlink:
+                    self._descriptor = descriptor
+            except BlockingIOError:
+                return False
+            finally:
+                if self._descriptor is None:
+                    os.close(descriptor)
+        return True
+
+    def release(self) -> None:
+        if (descriptor := self._descriptor) is not None:
+            self._descriptor = None
+            # Closing alone would leave it held by any child that was forked meanwhile.
+            fcntl.flock(descriptor, fcntl.LOCK_UN)
+            os.close(descriptor)
+
+    def delete(self) -> None:
+        remove_file(self._path)
+
+    def held_exclusively(self) -> bool:
+        return self._blocks(fcntl.LOCK_SH)
+
+    def held_shared(self) -> bool:
+        # Twice, because another process's probe holds it for an instant.
+        for _ in range(2):
+            if not self._blocks(fcntl.LOCK_EX) or self._blocks(fcntl.LOCK_SH):
+                return False
+            time.sleep(0)
+        return True
+
+    def _blocks(self, mode: int) -> bool:
+        try:
+            descriptor = os.open(self._path, os.O_RDONLY)
+        except FileNotFoundError:
+            return False
+        try:
+            fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        finally:
+            os.close(descriptor)
+        return False
+
+    def __enter__(self) -> "Lock":
+        self.acquire()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.release()
+
+
+class Locks:
+    def __init__(self, state_folder: str) -> None:
+        self._folder = os.path.join(state_folder, "locks")
+
+    def _lock(self, kind: str, name: str) -> Lock:
+        return Lock(f"{self._folder}/{kind}/{name}")
+
+    def watcher(self) -> Lock:
+        return self._lock("instance", "watcher")
+
+    def policy(self) -> Lock:
+        return self._lock("instance", "policy")
+
+    def admission(self) -> Lock:
+        return self._lock("instance", "admission")
+
+    def image(self, name: str) -> Lock:
+        return self._lock("images", hashlib.sha256(name.encode()).hexdigest()[:24])
+
+    def sandbox(self, slot: str) -> Lock:
+        """Held by whoever is changing which containers the sandbox has."""
+        return self._lock("sandboxes", slot)
+
+    def seat(self, slot: str) -> Lock:
+        """Held while a sandbox starts, so that it counts against `maxContainers` already."""
+        return self._lock("seats", slot)
+
+    def seated(self) -> set[str]:
+        return {slot for slot in names_in(f"{self._folder}/seats") if self.seat(slot).held_exclusively()}
+
+    def lease(self, container_id: str) -> Lock:
+        """Shared by running work; taken exclusively to stop or remove the container."""
+        return self._lock("leases", container_id)
+
+    def leased(self) -> list[str]:
+        return names_in(f"{self._folder}/leases")

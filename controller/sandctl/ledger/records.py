@@ -1,0 +1,127 @@
+"""What the engine can't tell: who asked for a sandbox, when it was last used, and what has failed.
+
+None of it is an authority. With the ledger lost, every container is adopted as it stands.
+"""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from sandctl.ledger.database import Database
+from sandctl_policy.spec import Fields
+
+Hold = Literal["stopped", "removed", "evicted"]
+
+
+@dataclass(frozen=True)
+class Failure:
+    """`subject` identifies what was attempted: a failure says nothing about another spec or image."""
+
+    subject: str
+    message: str
+    count: int
+    retry_at: float | None
+
+
+@dataclass(frozen=True)
+class Record:
+    key: str
+    claimed: bool = False
+    first_served: float | None = None
+    last_used: float | None = None
+    hold: Hold | None = None
+    orphaned_at: float | None = None
+    settings: Fields | None = None
+    failure: Failure | None = None
+
+    @property
+    def idle_since(self) -> float | None:
+        return self.first_served if self.last_used is None else self.last_used
+
+
+@dataclass(frozen=True)
+class Retirement:
+    """A container that gets no new work. With no `deadline`, its work may take as long as it likes."""
+
+    deadline: float | None
+    revoked: bool
+    reason: str
+
+
+_COLUMNS = "key, claimed, first_served, last_used, hold, orphaned_at, settings, failure"
+
+
+def _record(row: Any) -> Record:
+    key, claimed, first_served, last_used, hold, orphaned_at, settings, failure = row
+    settings, failure = settings and json.loads(settings), failure and Failure(**json.loads(failure))
+    return Record(key, bool(claimed), first_served, last_used, hold, orphaned_at, settings, failure)
+
+
+class Ledger:
+    def __init__(self, database: Database) -> None:
+        self._run = database.run
+
+    def records(self) -> dict[str, Record]:
+        return {row[0]: _record(row) for row in self._run(f"SELECT {_COLUMNS} FROM sandboxes ORDER BY rowid")}
+
+    def record(self, key: str) -> Record | None:
+        return next(map(_record, self._run(f"SELECT {_COLUMNS} FROM sandboxes WHERE key = ?", [key])), None)
+
+    def count(self) -> int:
+        return int(self._run("SELECT count(*) FROM sandboxes")[0][0])
+
+    def add(self, key: str, *, claimed: bool) -> None:
+        self._run("INSERT OR IGNORE INTO sandboxes (key, claimed) VALUES (?, ?)", [key, claimed])
+
+    def use(self, key: str, now: float, *, claimed: bool) -> None:
+        """A use lifts any hold."""
+        self._run(
+            "INSERT INTO sandboxes (key, claimed, last_used) VALUES (?, ?, ?) ON CONFLICT (key) DO UPDATE "
+            "SET claimed = excluded.claimed, last_used = excluded.last_used, hold = NULL",
+            [key, claimed, now],
+        )
+
+    def change(self, key: str, **values: Any) -> None:
+        """`values` are fields of Record."""
+        stored = [
+            json.dumps(asdict(value) if isinstance(value, Failure) else value)
+            if isinstance(value, Failure | dict)
+            else value
+            for value in values.values()
+        ]
+        self._run(
+            f"UPDATE sandboxes SET {', '.join(f'{name} = ?' for name in values)} WHERE key = ?",
+            [*stored, key],
+        )
+
+    def forget(self, record: Record) -> bool:
+        """False where it has been used since `record` was read."""
+        self._run("DELETE FROM sandboxes WHERE key = ? AND last_used IS ?", [record.key, record.last_used])
+        return self.record(record.key) is None
+
+    def retirements(self) -> dict[str, Retirement]:
+        rows = self._run("SELECT container_id, deadline, revoked, reason FROM retirements")
+        return {row[0]: Retirement(row[1], bool(row[2]), row[3]) for row in rows}
+
+    def retirement(self, container_id: str) -> Retirement | None:
+        rows = self._run(
+            "SELECT deadline, revoked, reason FROM retirements WHERE container_id = ?", [container_id]
+        )
+        return Retirement(rows[0][0], bool(rows[0][1]), rows[0][2]) if rows else None
+
+    def retire(self, container_id: str, retirement: Retirement, now: float) -> None:
+        """A deadline only ever moves closer, and a revocation stays one."""
+        sooner = "excluded.deadline < coalesce(deadline, 9e999)"
+        self._run(
+            "INSERT INTO retirements VALUES (?, ?, ?, ?, ?) ON CONFLICT (container_id) DO UPDATE SET "
+            f"reason = CASE WHEN {sooner} THEN excluded.reason ELSE reason END, "
+            f"deadline = CASE WHEN {sooner} THEN excluded.deadline ELSE deadline END, "
+            "revoked = max(revoked, excluded.revoked), noted_at = excluded.noted_at",
+            [container_id, retirement.deadline, retirement.revoked, retirement.reason, now],
+        )
+
+    def drop_retirements(self, existing: set[str], before: float) -> None:
+        """They outlive their containers for a while, so that work that was cut off can say why."""
+        for (container_id,) in self._run("SELECT container_id FROM retirements WHERE noted_at < ?", [before]):
+            if container_id not in existing:
+                self._run("DELETE FROM retirements WHERE container_id = ?", [container_id])

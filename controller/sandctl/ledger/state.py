@@ -1,0 +1,35 @@
+"""One instance's state folder, opened."""
+
+import os
+
+from sandctl.ledger.applied import AppliedPolicy
+from sandctl.ledger.database import Database
+from sandctl.ledger.instance import Instance
+from sandctl.ledger.locks import Locks
+from sandctl.ledger.records import Ledger
+from sandctl.ledger.registry import Registry
+from sandctl.ledger.slots import Slots
+from sandctl_policy.identity import slot_name
+
+
+class State:
+    """Without `writable` nothing is made on disk, and an instance that does not exist reads as empty."""
+
+    def __init__(self, folder: str, name: str, *, writable: bool) -> None:
+        found = Instance.read(folder)
+        fresh = Instance.fresh(name)
+        self.instance = found or (fresh.store(folder) if writable else fresh)
+        self.is_new = self.instance == fresh
+        self.folder = folder
+        self.locks = Locks(folder)
+        self.applied = AppliedPolicy(folder, self.locks)
+        self.slots = Slots(folder, self.instance.id)
+        self.registry = Registry()
+        self.database = Database(os.path.join(folder, "ledger.db"), writable=writable)
+        self.ledger = Ledger(self.database)
+
+    def slot(self, key: str) -> str:
+        return slot_name(self.instance.id, key)
+
+    def close(self) -> None:
+        self.database.close()

@@ -1,0 +1,1 @@
+"""What should exist: reads a policy, checks it, and resolves it to sandboxes. Knows no engine."""

@@ -1,0 +1,129 @@
+"""Names what differs between two sets of fields, and whether each difference gives or takes access."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from sandctl_policy.spec import Fields
+from sandctl_policy.targets import ACCESS_ORDER
+from sandctl_policy.tree import Unresolved
+from sandctl_policy.units import format_duration, format_size
+
+Access = Literal["widens", "revokes", "same"]
+Rule = Callable[[Any, Any], Access]
+_DURATIONS = ("idleTimeout", "resync", "drainTimeout", "revokeTimeout", "removalGrace", "setupTimeout")
+_HIDDEN = ("docker.env.", "docker.setupCommand", "docker.initCommand")
+
+
+@dataclass(frozen=True)
+class Change:
+    """`old` and `new` are as shown. In a list, each entry added or removed is a change of its own."""
+
+    field: str
+    old: Any
+    new: Any
+    access: Access = "same"
+    forces_recreate: bool = False
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "field": self.field,
+            "from": self.old,
+            "to": self.new,
+            "access": self.access,
+            "forcesRecreate": self.forces_recreate,
+        }
+
+
+def _ranked(order: dict[Any, int], otherwise: int) -> Rule:
+    """Higher is more access. A move between equals loses what the old one gave."""
+    return lambda old, new: "widens" if order.get(new, otherwise) > order.get(old, otherwise) else "revokes"
+
+
+def _grant(old: Any, new: Any) -> Access:
+    return "widens" if old is None else "revokes" if new is None else "same"
+
+
+def _restriction(old: Any, new: Any) -> Access:
+    return _grant(new, old)
+
+
+def _user(old: Any, new: Any) -> Access:
+    was_root, is_root = (str(user).split(":")[0] == "0" for user in (old, new))
+    return "widens" if is_root and not was_root else "revokes"
+
+
+_RULES: dict[str, Rule] = {
+    "mode": _ranked({"all": 0, "non-main": 1, "off": 2}, 2),
+    "scope": _ranked({"session": 0, "agent": 1, "shared": 2}, 2),
+    "backend": _ranked({"docker": 0, "podman": 0}, 1),
+    "workspace": lambda old, new: "widens" if old is None else "revokes",
+    "workspaceAccess": _ranked(ACCESS_ORDER, 2),
+    "tools.allow": _grant,
+    "tools.deny": _restriction,
+    "docker.apparmorProfile": _ranked({None: 1, "unconfined": 2}, 0),
+    "docker.binds": lambda old, new: "revokes" if new is None or (old and new.endswith(":ro")) else "widens",
+    "docker.capDrop": _restriction,
+    "docker.dangerouslyAllowHostAccess": _ranked({False: 0}, 1),
+    "docker.env": _grant,
+    "docker.network": _ranked({"none": 0, "host": 2}, 1),
+    "docker.readOnlyRoot": _ranked({True: 0}, 1),
+    "docker.runtime": _ranked({None: 1, "runc": 1, "crun": 1}, 0),
+    "docker.seccompProfile": _ranked({None: 1, "unconfined": 2}, 0),
+    "docker.user": _user,
+}
+
+
+def _access(field: str, old: Any, new: Any) -> Access:
+    # LANG is the built-in variable: it drops out whenever `env` is first written, and grants nothing.
+    rule = None if field == "docker.env.LANG" else _RULES.get(".".join(field.split("[")[0].split(".")[:2]))
+    if rule is None:
+        return "same"
+    if old is not None and (isinstance(old, Unresolved) or isinstance(new, Unresolved)) and new is not None:
+        return "widens"  # it can't be known, and a reviewer should look
+    return rule(old, new)
+
+
+def shown(field: str, value: Any) -> Any:
+    """A canonical value as a policy would spell it."""
+    if isinstance(value, str | bool | None):
+        return value
+    if field in ("docker.memory", "docker.memorySwap"):
+        return format_size(value) if value > 0 else "unlimited"
+    if field.split(".")[-1] in _DURATIONS:
+        return format_duration(value)
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _entry_pairs(field: str, old: list[str], new: list[str]) -> list[tuple[Any, Any]]:
+    gone = [entry for entry in old if entry not in new]
+    added = [entry for entry in new if entry not in old]
+    if not gone and not added:
+        return [(", ".join(old), ", ".join(new))]
+    # An entry for everything covers the others: they are neither gained nor lost beside it.
+    everything = "ALL" if field == "docker.capDrop" else "*"
+    gone, added = [] if everything in added else gone, [] if everything in gone else added
+    pairs: list[tuple[Any, Any]] = []
+    for entry in gone:
+        twins = (
+            e for e in added if field == "docker.binds" and e.rpartition(":")[0] == entry.rpartition(":")[0]
+        )
+        pairs.append((entry, next(twins, None)))
+    return pairs + [(None, entry) for entry in added if all(entry != twin for _, twin in pairs)]
+
+
+def compare(old: Fields, new: Fields, *, forces_recreate: bool = False) -> list[Change]:
+    changes = []
+    for field in sorted(old.keys() | new.keys()):
+        before, after = old.get(field), new.get(field)
+        if before == after:
+            continue
+        is_list = isinstance(before, list) or isinstance(after, list)
+        if is_list and not (before or after):
+            continue
+        for was, now in _entry_pairs(field, before or [], after or []) if is_list else [(before, after)]:
+            access = _access(field, was, now)
+            if field.startswith(_HIDDEN):
+                was, now = was and "(set)", now and ("(changed)" if was else "(set)")
+            changes.append(Change(field, shown(field, was), shown(field, now), access, forces_recreate))
+    return changes

@@ -1,0 +1,119 @@
+"""Settings that are each valid but disagree: errors where no sandbox could follow them,
+and advice where one can, but not as its author likely meant.
+"""
+
+import os
+from collections.abc import Iterator
+
+from sandctl_policy.errors import Fault, InvalidSelection
+from sandctl_policy.paths import within
+from sandctl_policy.policy import EMPTY, Agent, Policy
+from sandctl_policy.refusals import host_mounts
+from sandctl_policy.sessions import find_session, scoped_key
+from sandctl_policy.settings import OWN_WHEN_SHARED
+from sandctl_policy.spec import AGENT_WORKSPACE, HOME, SOCKETS, Mount
+from sandctl_policy.targets import Targets
+from sandctl_policy.units import format_size
+
+
+def contradictions(policy: Policy) -> list[Fault]:
+    faults: list[Fault] = []
+    for owner in (policy.root, *(agent.node for agent in policy.agents.values())):
+        tools = owner.get("tools", "sandbox", "tools") or EMPTY
+        if tools.at("allow") and tools.at("alsoAllow"):
+            faults.append(
+                Fault(tools.value["alsoAllow"].source, "can't stand beside allow; move its entries there")
+            )
+    for agent in policy.agents.values():
+        memory, swap = agent.settings["docker.memory"], agent.settings["docker.memorySwap"]
+        if isinstance(memory, int) and isinstance(swap, int) and 0 < swap < memory:
+            message = f"counts memory too, so it must be at least docker.memory ({format_size(memory)})"
+            faults.append(Fault(agent.settings.source("docker.memorySwap"), message))
+        faults += [*_mount_clashes(agent), *_bad_sessions(policy, agent)]
+    return faults
+
+
+def _mount_clashes(agent: Agent) -> Iterator[Fault]:
+    nodes = agent.settings.nodes
+    taken = {HOME: "the sandbox's home", SOCKETS: "sandctl's sockets"}
+    if agent.settings["workspaceAccess"] != "none":
+        taken[AGENT_WORKSPACE] = "the agent's workspace"
+    wanted = [(nodes["docker.workdir"].value, nodes["docker.workdir"])]
+    wanted += [(node.value.split(":")[0], node) for node in nodes["docker.tmpfs"].value]
+    wanted += [(Mount.parse(node.value).target, node) for node in nodes["docker.binds"].value]
+    # The same bind in the defaults and in an agent is one mount.
+    for target, node in {(target, node.value): (target, node) for target, node in wanted}.values():
+        is_tmpfs = node in nodes["docker.tmpfs"].value
+        if within(target, SOCKETS) or target in taken:
+            holder = taken.get(target, taken[SOCKETS])
+            yield Fault(node.source, f"{target} is already used for {holder}; choose another path")
+        # A bind takes the place of a built-in tmpfs.
+        if target and not (is_tmpfs and not node.source.key):
+            taken[target] = node.source.key or "the workspace"
+
+
+def _bad_sessions(policy: Policy, agent: Agent) -> Iterator[Fault]:
+    for node in agent.settings.nodes["sessions"].value:
+        session = find_session(policy, agent.id, node.value)
+        try:
+            scoped_key(agent, session.name)
+        except InvalidSelection as error:
+            yield Fault(node.source, str(error))
+        if session.key.startswith("agent:") and not session.key.lower().startswith(f"agent:{agent.id}:"):
+            yield Fault(
+                node.source, f"names another agent than {agent.id}; write only the session's own name"
+            )
+
+
+def advice(policy: Policy) -> list[Fault]:
+    """Every warning about a valid policy. Looks at the host, for paths that are missing."""
+    found = list(policy.warnings)
+    targets = Targets(policy)
+    for agent in policy.agents.values():
+        if not agent.managed:
+            message = f"agent {agent.id} is unmanaged: sandctl runs only docker and podman sandboxes"
+            found.append(Fault(agent.settings.source("backend"), message))
+        if agent.sandboxed:
+            found += [*_without_effect(policy, agent), *_missing_paths(targets, agent)]
+    if len({agent.settings["workspaceAccess"] for agent in targets.sharers}) > 1:
+        shared = targets.of_agent(targets.sharers[0]).settings
+        message = f"the agents that share a sandbox differ in this, so it gets the narrowest: {shared['workspaceAccess']}"
+        widest = next(
+            a for a in targets.sharers if a.settings["workspaceAccess"] != shared["workspaceAccess"]
+        )
+        found.append(Fault(widest.settings.source("workspaceAccess"), message))
+    return list(dict.fromkeys(found))
+
+
+def _without_effect(policy: Policy, agent: Agent) -> Iterator[Fault]:
+    settings = agent.settings
+    if settings["scope"] == "shared":
+        for name, node in (agent.node.get("sandbox") or EMPTY).value.items():
+            if name not in OWN_WHEN_SHARED:
+                yield Fault(node.source, "ignored under scope shared; set it in agents.defaults")
+    for node in settings.nodes["sessions"].value:
+        if settings["scope"] != "session":
+            yield Fault(
+                settings.source("sessions"), f"has no effect for agent {agent.id}, whose scope is not session"
+            )
+        elif not find_session(policy, agent.id, node.value).sandboxed:
+            yield Fault(node.source, "the main session has no sandbox under mode non-main")
+    for name, source in agent.tools.allow.rules.items():
+        if source.key and agent.tools.deny.level == "default" and name in agent.tools.deny.rules:
+            yield Fault(
+                source, f"{name} is on the default deny list, and deny wins; set tools.sandbox.tools.deny"
+            )
+
+
+def _missing_paths(targets: Targets, agent: Agent) -> Iterator[Fault]:
+    target = targets.of_agent(agent)
+    for found in host_mounts(target):
+        path = found.mount.source
+        if path == target.spec.workspace:
+            if not os.path.exists(path) and target.settings.source("workspace").key:
+                yield Fault(found.source, f"{path} does not exist; it will be made, empty")
+        elif not os.path.exists(path):
+            yield Fault(found.source, f"{path} does not exist; the sandbox can't start until it does")
+    if target.spec.seccomp not in (None, "unconfined") and target.spec.seccomp_content is None:
+        source = target.settings.source("docker.seccompProfile")
+        yield Fault(source, f"{target.spec.seccomp} does not exist; the sandbox can't start until it does")

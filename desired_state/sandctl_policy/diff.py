@@ -1,0 +1,136 @@
+"""What moving from one policy to another would do, worked out with no engine and no state."""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from sandctl_policy.changes import Change, compare
+from sandctl_policy.identity import Key
+from sandctl_policy.load import Loader
+from sandctl_policy.paths import within
+from sandctl_policy.policy import Agent, Policy
+from sandctl_policy.reading.files import Files, read_regular_file
+from sandctl_policy.reading.limits import MOST_BYTES
+from sandctl_policy.refusals import OVERRIDE
+from sandctl_policy.schema.check import folder_of
+from sandctl_policy.spec import Fields
+from sandctl_policy.targets import Target, Targets
+from sandctl_policy.tree import Source
+
+_ANY_SESSION = "*"
+
+
+def load_pair(old: str, new: str, environ: Mapping[str, str]) -> tuple[Policy, Policy]:
+    """The old file is read as though it stood in the new one's place, as it did before the edit.
+
+    Either may be a pipe, as in `diff <(git show main:sandctl.yaml) sandctl.yaml`.
+    """
+    home = next((os.path.dirname(path) for path in (new, old) if os.path.isfile(path)), os.getcwd())
+
+    def load(path: str) -> Policy:
+        is_pipe = os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
+        named = os.path.join(home, f"(pipe {os.path.basename(path)})") if is_pipe else path
+
+        def read(wanted: str) -> bytes | None:
+            if not is_pipe or wanted != named:
+                return read_regular_file(wanted)
+            with open(path, "rb") as pipe:
+                return pipe.read(MOST_BYTES + 1)
+
+        def moved(source: Source) -> str:
+            folder, own = folder_of(source), os.path.dirname(named)
+            return (
+                os.path.normpath(os.path.join(home, os.path.relpath(folder, own)))
+                if within(folder, own)
+                else folder
+            )
+
+        return Loader(named, environ, Files(read), keep_unset=True, folder_of=moved).policy()
+
+    return load(old), load(new)
+
+
+def diff(old: Policy, new: Policy) -> list[dict[str, Any]]:
+    """Actions in the shape of a plan's. `agent:<id>:*` stands for the sessions that are not declared."""
+    before, after = Targets(old), Targets(new)
+    actions = []
+    if changes := compare(*_controller_fields(old, new)):
+        actions.append(_action("update", "controller", "controller", "", changes))
+    for name in {**old.agents, **new.agents}:
+        was, now = old.agents.get(name), new.agents.get(name)
+        if was and now and (changes := compare(_agent_fields(was), _agent_fields(now))):
+            actions.append(_action("update", "agent", name, "", changes))
+    keys_before, keys_after = dict(_sandboxes(before)), dict(_sandboxes(after))
+    for key in {**keys_after, **keys_before}:
+        if key not in keys_after:
+            reason = after.refusal(key) or "no longer declared"
+            actions.append(_action("prune", "sandbox", key, f"{reason}; workspace kept", []))
+        elif key not in keys_before:
+            source = after.declared.get(key)
+            reason = f"declared at {source}" if source else "on first use"
+            actions.append(_action("create", "sandbox", key, reason, grants(keys_after[key])))
+        elif changes := _sandbox_changes(keys_before[key], keys_after[key]):
+            verb = "recreate" if any(change.forces_recreate for change in changes) else "update"
+            actions.append(_action(verb, "sandbox", key, "", changes))
+    return actions
+
+
+def grants(target: Target) -> list[Change]:
+    """How a new sandbox is more open than one with the built-in settings."""
+    built_in = {
+        "workspaceAccess": "none",
+        "docker.network": "none",
+        "docker.readOnlyRoot": True,
+        "docker.capDrop": ["ALL"],
+    }
+    return [change for change in compare(built_in, target.spec.fields("")) if change.access == "widens"]
+
+
+def _action(verb: str, resource: str, key: str, reason: str, changes: list[Change]) -> dict[str, Any]:
+    listed = [change.to_json() for change in changes]
+    return {
+        "action": verb,
+        "resource": resource,
+        "key": key,
+        "reason": reason,
+        "busy": False,
+        "changes": listed,
+    }
+
+
+def _sandboxes(targets: Targets) -> Iterator[tuple[str, Target]]:
+    for key in targets.declared:
+        yield key, targets.get(key)
+    for agent in targets.policy.agents.values():
+        if agent.sandboxed and agent.settings["scope"] == "session":
+            yield str(Key(agent.id, _ANY_SESSION)), targets.of_agent(agent)
+
+
+def _sandbox_changes(old: Target, new: Target) -> list[Change]:
+    def fixed(target: Target) -> Fields:
+        return {"docker.image": target.spec.image, **target.spec.fields("")}
+
+    def live(target: Target) -> Fields:
+        return {OVERRIDE: target.settings[OVERRIDE], **target.spec.limits.fields(), **target.live_fields("")}
+
+    return [replace(c, forces_recreate=True) for c in compare(fixed(old), fixed(new))] + compare(
+        live(old), live(new)
+    )
+
+
+def _agent_fields(agent: Agent) -> Fields:
+    root = agent.settings.nodes["workspaceRoot"]
+    fields = {key: agent.settings[key] for key in ("mode", "scope", "backend")}
+    return fields | {"workspaceRoot": root.value if root.source.key else None}
+
+
+def _controller_fields(old: Policy, new: Policy) -> tuple[Fields, Fields]:
+    # A default that comes from the file's own name says nothing about the edit.
+    keys = [
+        key
+        for key in old.controller.nodes
+        if old.controller.source(key).key or new.controller.source(key).key
+    ]
+    before, after = ({f"controller.{key}": policy.controller[key] for key in keys} for policy in (old, new))
+    return before, after

@@ -1,0 +1,125 @@
+"""What a session gets and why, in the shape of Moltbot's `sandbox explain --json`."""
+
+from typing import Any
+
+from sandctl_policy.changes import shown
+from sandctl_policy.identity import Key
+from sandctl_policy.policy import EMPTY, Agent, Policy
+from sandctl_policy.sessions import Session, find_session, scoped_key
+from sandctl_policy.targets import Target, Targets
+from sandctl_policy.tools import Choice
+from sandctl_policy.tree import Node
+
+_AGENT = "agents.list[]."
+
+
+def explain(policy: Policy, agent: str | None = None, session: str | None = None) -> dict[str, Any]:
+    key = Key.parse(session or "")
+    targets = Targets(policy)
+    # A key that `list` prints stands for its agent's sessions, not for one that has its text as a name.
+    if key is not None and key.session is None and targets.refusal(str(key)) is None:
+        target = targets.get(str(key))
+        found = Session(target.agents[0], str(key), str(key), False)
+    else:
+        found = find_session(policy, agent, session)
+        key, target = scoped_key(found.agent, found.name), targets.of_agent(found.agent)
+    settings, tools = found.agent.settings, found.agent.tools
+    elevated = _elevated(policy, found)
+    lists = [f"{level}tools.sandbox.tools.{name}" for level in ("", _AGENT) for name in ("allow", "deny")]
+    fixes = (
+        ["agents.defaults.sandbox.mode=off", f"{_AGENT}sandbox.mode=off"] if settings["mode"] != "off" else []
+    )
+    fixes += [*lists, "tools.elevated.enabled"]
+    fixes += [f"tools.elevated.allowFrom.{elevated['channel']}"] if "channel" in elevated else []
+    fixes += ["tools.sandbox.tools.alsoAllow"]
+    fixes += (
+        [] if found.sandboxed else [f"{settings.source('mode').key or 'agents.defaults.sandbox.mode'}=all"]
+    )
+    return {
+        "agentId": found.agent.id,
+        "sessionKey": found.key,
+        "mainSessionKey": f"agent:{found.agent.id}:main",
+        "sandbox": {
+            "mode": settings["mode"],
+            "scope": settings["scope"],
+            "perSession": settings["scope"] == "session",
+            "workspaceAccess": settings["workspaceAccess"],
+            "workspaceRoot": settings["workspaceRoot"],
+            "sessionIsSandboxed": found.sandboxed,
+            "backend": settings["backend"],
+            "managed": found.agent.managed,
+            "key": str(key) if found.sandboxed and found.agent.managed else None,
+            "tools": {
+                "allow": list(tools.allow.rules),
+                "deny": list(tools.deny.rules),
+                "outerDeny": list(tools.outer_deny),
+                "sources": {"allow": _whose(tools.allow, "allow"), "deny": _whose(tools.deny, "deny")},
+            },
+        },
+        "elevated": elevated,
+        "fixIt": fixes,
+        "settings": _settings(target, found.agent),
+    }
+
+
+def _whose(choice: Choice, name: str) -> dict[str, str]:
+    return {
+        "source": choice.level,
+        "key": f"{_AGENT if choice.level == 'agent' else ''}tools.sandbox.tools.{name}",
+    }
+
+
+def _settings(target: Target, agent: Agent) -> dict[str, Any]:
+    """The sandbox's own settings. In a shared one, its workspace access may be narrower than the agent's."""
+    settings = {}
+    for key, node in (target.settings.nodes | {"mode": agent.settings.nodes["mode"]}).items():
+        value = node.plain()
+        if key == "docker.env":
+            value = sorted(value)
+        elif key.endswith("Command"):
+            value = node.source.template or value
+        settings[key] = {"value": shown(key, value), **node.source.to_json()}
+    return settings
+
+
+def _channel(policy: Policy, session: Session) -> str | None:
+    parts = [part for part in session.key.split(":") if part]
+    channel = parts[2].strip().lower() if len(parts) > 2 and parts[0] == "agent" else None
+    plugins = policy.root.get("plugins") or EMPTY
+    loaded = (
+        plugins.at("entries", f"{channel}", "enabled")
+        and plugins.at("enabled", default=True)
+        and channel in (plugins.at("allow") or [channel])
+        and channel not in plugins.at("deny", default=[])
+    )
+    return channel if channel == "webchat" or loaded or policy.root.get("channels", f"{channel}") else None
+
+
+def _elevated(policy: Policy, session: Session) -> dict[str, Any]:
+    levels: list[tuple[str, str, Node]] = [
+        ("global", "", policy.root.get("tools", "elevated") or EMPTY),
+        ("agent", _AGENT, session.agent.node.get("tools", "elevated") or EMPTY),
+    ]
+    failures = [
+        {"gate": "enabled", "key": f"{prefix}tools.elevated.enabled"}
+        for _, prefix, node in levels
+        if not node.at("enabled", default=True)
+    ]
+    enabled, channel = not failures, _channel(policy, session)
+    senders: dict[str, list[str]] = {}
+    for level, prefix, node in levels:
+        if channel and (level == "global" or node.get("allowFrom")):
+            senders[level] = [
+                entry.strip() for entry in node.at("allowFrom", channel, default=[]) if entry.strip()
+            ]
+            if not senders[level]:
+                failures.append({"gate": "allowFrom", "key": f"{prefix}tools.elevated.allowFrom.{channel}"})
+    allowed = channel is not None and not failures
+    return {
+        "enabled": enabled,
+        **({"channel": channel} if channel else {}),
+        "allowedByConfig": allowed,
+        "alwaysAllowedByConfig": allowed and all("*" in entries for entries in senders.values()),
+        "allowFrom": senders,
+        "failures": failures,
+    }

@@ -1,0 +1,122 @@
+"""The way in: from a file or a mapping to a Policy, or to all of its faults."""
+
+import json
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from sandctl_policy import complete
+from sandctl_policy.consistency import contradictions
+from sandctl_policy.errors import Fault, PolicyError
+from sandctl_policy.policy import EMPTY, Policy
+from sandctl_policy.reading.files import Files
+from sandctl_policy.reading.includes import Includer, tree_of
+from sandctl_policy.reading.variables import Variables
+from sandctl_policy.refusals import refusals
+from sandctl_policy.schema.check import Checker, folder_of
+from sandctl_policy.schema.keys import POLICY
+from sandctl_policy.schema.parts import Schema
+from sandctl_policy.settings import Settings
+from sandctl_policy.tree import Node, Source, Unresolved
+
+Origin = str | Mapping[str, Any]
+"""An absolute path, or the policy itself as Python values."""
+
+_CONTROLLER_ONLY: Schema = {
+    "type": "object",
+    "properties": {name: POLICY["properties"][name] for name in ("controller", "env")},
+}
+
+
+class Loader:
+    """Loads one policy. Afterwards, even after a failure, `files.seen` holds what it depends on."""
+
+    def __init__(
+        self,
+        origin: Origin,
+        environ: Mapping[str, str],
+        files: Files | None = None,
+        *,
+        keep_unset: bool = False,
+        folder_of: Callable[[Source], str] = folder_of,
+    ) -> None:
+        self._origin = origin
+        self._path = origin if isinstance(origin, str) else None
+        self._environ = environ
+        self._keep_unset = keep_unset
+        self._folder_of = folder_of
+        self._warnings: list[Fault] = []
+        self.files = files or Files()
+
+    def policy(self) -> Policy:
+        root, checker, variables = self._checked(self._expanded(POLICY))
+        root = complete.with_environment(root, self._environ, checker)
+        root = complete.with_agents(root, Source(self._path), self._folder_of, checker.faults)
+        root = complete.with_folders(root, self._path)
+        warnings = (*self._warnings, *checker.warnings)
+        policy = Policy(self._path, root, self.files.seen, variables.used, warnings, tuple(checker.unused))
+        faults = checker.faults + self._read_profiles(policy) + contradictions(policy)
+        if faults := faults + refusals(policy, self._environ):
+            raise PolicyError(faults)
+        return policy
+
+    def controller(self) -> Settings:
+        """Only the instance's name and folder: the rest may be wrong, or lack its variables."""
+        root = self._expanded(_CONTROLLER_ONLY)
+        if isinstance(root.value, dict):
+            section = root.get("controller") or EMPTY
+            if isinstance(section.value, dict):
+                section = Node(
+                    {name: node for name, node in section.value.items() if name in ("name", "stateDir")}
+                )
+            root = Node({"controller": section, "env": root.get("env") or EMPTY})
+        root, checker, _ = self._checked(root)
+        for key in ("controller.name", "controller.stateDir"):
+            root = complete.with_environment(root, self._environ, checker, key)
+        if checker.faults:
+            raise PolicyError(checker.faults)
+        return Policy(self._path, complete.with_folders(root, self._path), {}, {}).controller
+
+    def _expanded(self, schema: Schema) -> Node:
+        includer = Includer(self.files, self._warnings)
+        if self._path is None:
+            root = includer.expand(tree_of(self._origin), schema, ("",))
+        else:
+            root = includer.expand(
+                includer.read(self._path, Source()), schema, (os.path.realpath(self._path),)
+            )
+        if includer.faults:
+            raise PolicyError(includer.faults)
+        return root
+
+    def _checked(self, root: Node) -> tuple[Node, Checker, Variables]:
+        dotenv = os.path.join(os.path.dirname(self._path), ".env") if self._path else None
+        variables = Variables(self._environ, dotenv, root.get("env"), self.files)
+        checker = Checker(variables, self._folder_of, self._keep_unset)
+        checked = checker.check(root, POLICY)
+        if checked is None:
+            raise PolicyError(checker.faults)
+        return checked, checker, variables
+
+    def _read_profiles(self, policy: Policy) -> list[Fault]:
+        """A profile is part of the policy: it is hashed, watched and approved with it."""
+        faults = []
+        for agent in policy.agents.values():
+            node = agent.settings.nodes["docker.seccompProfile"]
+            if node.value in (None, "unconfined") or isinstance(node.value, Unresolved):
+                continue
+            try:
+                text = self.files.text(node.value, node.source) if node.value not in self.files.seen else None
+                if text is not None and not isinstance(json.loads(text), dict):
+                    raise ValueError
+            except PolicyError as error:
+                faults += error.faults
+            except (ValueError, RecursionError):
+                faults.append(
+                    Fault(node.source, f"{node.value} is not a seccomp profile; expected a JSON object")
+                )
+        return faults
+
+
+def load_policy(origin: Origin, environ: Mapping[str, str] | None = None) -> Policy:
+    return Loader(origin, os.environ if environ is None else environ).policy()

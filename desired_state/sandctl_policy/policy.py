@@ -1,0 +1,128 @@
+"""A valid policy: its agents, and its settings for the controller."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import json
+import os
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from sandctl_policy.errors import Fault
+from sandctl_policy.settings import Settings, controller_settings, sandbox_settings
+from sandctl_policy.tools import ToolPolicy, tool_policy
+from sandctl_policy.tree import Node, Source
+
+EMPTY = Node({})
+_MANAGED_BACKENDS = ("docker", "podman")
+_SHORTEST_SECRET = 4
+
+
+@dataclass(frozen=True)
+class Agent:
+    id: str
+    node: Node
+    workspace: Node
+    settings: Settings
+    tools: ToolPolicy
+
+    @property
+    def managed(self) -> bool:
+        return self.settings["backend"] in _MANAGED_BACKENDS
+
+    @property
+    def sandboxed(self) -> bool:
+        """Whether sandctl gives any of its sessions a sandbox."""
+        return self.managed and self.settings["mode"] != "off"
+
+
+@dataclass(frozen=True, eq=False)
+class Policy:
+    """`root` is canonical, and complete where a default depends on the machine: whoever
+    restores it gets the same sandboxes, whatever their variables and working folder.
+    """
+
+    path: str | None
+    root: Node
+    files: dict[str, bytes | None] = field(repr=False)
+    variables: dict[str, str] = field(repr=False)
+    warnings: tuple[Fault, ...] = ()
+    unused: tuple[Source, ...] = ()
+
+    @cached_property
+    def controller(self) -> Settings:
+        return controller_settings(self.root.get("controller") or EMPTY)
+
+    @cached_property
+    def agents(self) -> dict[str, Agent]:
+        entries = self.root.get("agents", "entries") or EMPTY
+        return {name: self._agent(name, node) for name, node in entries.value.items()}
+
+    @cached_property
+    def default_agent(self) -> Agent:
+        return self.agents[default_agent_id(self.root.get("agents", "entries") or EMPTY)]
+
+    @cached_property
+    def defaults(self) -> Settings:
+        return sandbox_settings(self.root.get("agents", "defaults", "sandbox") or EMPTY, EMPTY)
+
+    def agent_or_defaults(self, name: str) -> Agent:
+        """For `explain`, where an agent that is not listed gets the defaults."""
+        folder = os.path.dirname(self.path) if self.path else os.getcwd()
+        stranger = Node({"workspace": Node(os.path.join(folder, f"workspace-{name}"))})
+        return self.agents.get(name) or self._agent(name, stranger)
+
+    def _agent(self, name: str, node: Node) -> Agent:
+        defaults = self.root.get("agents", "defaults", "sandbox") or EMPTY
+        settings = sandbox_settings(defaults, node.get("sandbox") or EMPTY)
+        tools = tool_policy(self.root.get("tools") or EMPTY, node.get("tools") or EMPTY)
+        return Agent(name, node, node.value["workspace"], settings, tools)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Differs whenever a file or a resolved value does."""
+        return hashlib.sha256(json.dumps(self.dump(), sort_keys=True).encode()).hexdigest()
+
+    @cached_property
+    def _secrets(self) -> list[str]:
+        marked = {self.variables[name] for name in self.variables if not self._is_shown(name)}
+        for agent in self.agents.values():
+            given = agent.settings.nodes["docker.env"].value.values()
+            marked |= {node.value for node in given if node.source.key}
+        return sorted((value for value in marked if len(value) >= _SHORTEST_SECRET), key=len, reverse=True)
+
+    def _is_shown(self, variable: str) -> bool:
+        """A variable that only names a path, an image or the like is in plans anyway."""
+        hidden = ("env", "setupCommand", "initCommand")
+        return not any(
+            f"${{{variable}}}" in (node.source.template or "")
+            for path, node in self.root.leaves()
+            if any(name in path for name in hidden)
+        )
+
+    def redact(self, text: str) -> str:
+        """For text from a sandbox or an engine, which may repeat a secret that it was given."""
+        for value in self._secrets:
+            text = text.replace(value, "***")
+        return text
+
+    def dump(self) -> dict[str, Any]:
+        files = {
+            path: None if data is None else base64.b64encode(data).decode()
+            for path, data in self.files.items()
+        }
+        return {"path": self.path, "root": self.root.dump(), "files": files, "variables": self.variables}
+
+    @classmethod
+    def restore(cls, dumped: dict[str, Any]) -> Policy:
+        files = {
+            path: None if data is None else base64.b64decode(data) for path, data in dumped["files"].items()
+        }
+        return cls(dumped["path"], Node.restore(dumped["root"]), files, dumped["variables"])
+
+
+def default_agent_id(entries: Node) -> str:
+    names: list[str] = list(entries.value)
+    return next((name for name in names if entries.at(name, "default")), names[0])

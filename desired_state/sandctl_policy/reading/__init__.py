@@ -1,0 +1,1 @@
+"""From files on disk to one tree of values: formats, includes and variables."""

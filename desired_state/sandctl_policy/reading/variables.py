@@ -1,0 +1,67 @@
+"""`${VAR}` in values, filled from the process, then `.env`, then the file's own `env` block."""
+
+import io
+import re
+from collections.abc import Mapping
+from functools import cached_property
+
+from sandctl_policy.reading.files import Files
+from sandctl_policy.tree import Node, Source
+
+_REFERENCE = re.compile(r"\$(\$?)\{([A-Z_][A-Z0-9_]*)\}")
+
+
+def names_in(text: str) -> list[str]:
+    return [name for escaped, name in _REFERENCE.findall(text) if not escaped]
+
+
+class Variables:
+    def __init__(
+        self, environ: Mapping[str, str], dotenv: str | None, block: Node | None, files: Files
+    ) -> None:
+        self._environ = environ
+        self._dotenv_path = dotenv
+        self._files = files
+        flat = block.value if block and isinstance(block.value, dict) else {}
+        nested = flat["vars"].value if "vars" in flat and isinstance(flat["vars"].value, dict) else {}
+        self._block = {
+            name: node.value if isinstance(node.value, str) else node.text
+            for name, node in (nested | flat).items()
+            if node.value is not None
+        }
+        self.used: dict[str, str] = {}
+
+    @cached_property
+    def _dotenv(self) -> Mapping[str, str | None]:
+        # Read only on need: a project's own .env is then none of sandctl's business.
+        text = self._files.text(self._dotenv_path, Source()) if self._dotenv_path else None
+        if not text:
+            return {}
+        from dotenv.parser import parse_stream
+
+        return {entry.key: entry.value for entry in parse_stream(io.StringIO(text)) if entry.key}
+
+    def get(self, name: str) -> str | None:
+        """None when it is unset or blank everywhere."""
+        value = (
+            _filled(self._environ.get(name))
+            or _filled(self._dotenv.get(name))
+            or _filled(self._block.get(name))
+        )
+        if value is not None:
+            self.used[name] = value
+        return value
+
+    def fill(self, text: str, source: Source) -> str:
+        """One pass. A reference to an unset variable stays as written."""
+
+        def value(match: re.Match[str]) -> str:
+            found = match[0][1:] if match[1] else self.get(match[2]) or match[0]
+            self._files.budget.spend(len(found), source)
+            return found
+
+        return _REFERENCE.sub(value, text)
+
+
+def _filled(value: str | None) -> str | None:
+    return value if value and value.strip() else None

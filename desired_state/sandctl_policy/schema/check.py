@@ -1,0 +1,192 @@
+"""Checks a tree against the schema, collecting every fault, and gives it in canonical form.
+
+Other people's sections are dropped on the way, so that their variables need not be set.
+"""
+
+import json
+import math
+import os
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from jsonschema import Draft202012Validator
+
+from sandctl_policy.errors import Fault
+from sandctl_policy.reading.variables import Variables, names_in
+from sandctl_policy.schema.forms import DURATION_FORMS, canonical
+from sandctl_policy.schema.hints import is_comment, unknown_key
+from sandctl_policy.schema.parts import Schema, child_schema, kinds
+from sandctl_policy.tree import Node, Source, Unresolved
+from sandctl_policy.units import is_bare_number
+
+# The walk visits children itself, so each value is held only to its own keywords.
+_OWN_KEYWORDS = ("type", "enum", "minimum", "maximum", "required", "propertyNames")
+_KIND_NAMES = {
+    "array": "a list",
+    "boolean": "true or false",
+    "integer": "a whole number",
+    "number": "a number",
+    "object": "a mapping",
+    "string": "text",
+}
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_UNUSABLE = re.compile("[\0\ud800-\udfff]")
+
+
+class Checker:
+    """With `keep_unset`, a value whose variable is unset is kept as `Unresolved`, and is no fault."""
+
+    def __init__(self, variables: Variables, folder_of: Callable[[Source], str], keep_unset: bool) -> None:
+        self._variables = variables
+        self._folder_of = folder_of
+        self._keep_unset = keep_unset
+        self._validators: dict[int, Draft202012Validator] = {}
+        self.faults: list[Fault] = []
+        self.warnings: list[Fault] = []
+        self.unused: list[Source] = []
+
+    def check(self, node: Node, schema: Schema, path: str = "") -> Node | None:
+        """None where the value is to be left out."""
+        node = replace(node, source=replace(node.source, key=path or None))
+        if schema.get("x-unused"):
+            self.unused.append(node.source)
+            return None
+        known = len(self.faults)
+        checked = self._value(node, schema, path)
+        if schema.get("x-lenient"):
+            del self.faults[known:]
+        return checked
+
+    def _value(self, node: Node, schema: Schema, path: str) -> Node | None:
+        if isinstance(node.value, str) and "${" in node.value:
+            names = names_in(node.value)
+            unset = [name for name in names if self._variables.get(name) is None]
+            source = replace(node.source, variable=names[0], template=node.value) if names else node.source
+            if unset and self._keep_unset and not {"object", "array"} >= set(kinds(schema)):
+                return Node(Unresolved(node.value), source)
+            if unset:
+                self.faults.append(Fault(node.source, _unset_message(unset)))
+                return None
+            if any(names_in(self._variables.used[name]) for name in names):
+                self.warnings.append(Fault(source, "a variable's value holds ${...}, which stays as written"))
+            node = Node(self._variables.fill(node.value, source), source)
+        node = replace(node, value=_coerce(node, schema))
+        if expected := self._expectation(node.value, schema):
+            self._reject(node, schema, expected)
+            return None
+        known = len(self.faults)
+        if isinstance(node.value, dict):
+            node = replace(node, value=self._members(node.value, schema, path))
+        elif isinstance(node.value, list):
+            items = (self.check(item, schema["items"], f"{path}[{i}]") for i, item in enumerate(node.value))
+            node = replace(node, value=[item for item in items if item is not None])
+        return self._canonical(node, schema) if "format" in schema and len(self.faults) == known else node
+
+    def _members(self, members: dict[str, Node], schema: Schema, path: str) -> dict[str, Node]:
+        kept = {}
+        for name, child in members.items():
+            key = f"{path}.{name}" if path else name
+            inner = child_schema(schema, name)
+            if _UNUSABLE.search(name):
+                self.faults.append(Fault(child.source, "a key holds a NUL or a broken character; remove it"))
+            elif inner is None:
+                if not is_comment(name) and (message := unknown_key(name, child, schema, path)):
+                    self.faults.append(Fault(replace(child.source, key=key), message))
+            elif key != "env" and not _is_remark(name, schema) and (checked := self.check(child, inner, key)):
+                kept[name] = checked
+        return kept
+
+    def _expectation(self, value: Any, schema: Schema) -> str | None:
+        if isinstance(value, float) and not math.isfinite(value):
+            return "expected a finite number"
+        if isinstance(value, str) and _UNUSABLE.search(value):
+            return "expected text with no NUL or broken character"
+        if id(schema) not in self._validators:
+            own = {keyword: schema[keyword] for keyword in _OWN_KEYWORDS if keyword in schema}
+            self._validators[id(schema)] = Draft202012Validator(own)
+        error = next(self._validators[id(schema)].iter_errors(value), None)
+        if error is None:
+            return None
+        if "enum" in schema:
+            return f"expected one of {', '.join(schema['enum'])}"
+        if error.validator == "type":
+            return "expected " + " or ".join(_KIND_NAMES[kind] for kind in kinds(schema))
+        if error.validator in ("minimum", "maximum"):
+            return (
+                f"expected at {'least' if error.validator == 'minimum' else 'most'} {error.validator_value}"
+            )
+        if error.validator == "required":
+            return f"expected it to have {' and '.join(schema['required'])}"
+        # Cut at the `=`: what follows is a value, and may be a secret.
+        return f"the name {str(error.instance).split('=')[0]!r} is not allowed here; write `NAME: value`"
+
+    def _canonical(self, node: Node, schema: Schema) -> Node | None:
+        form, source = schema["format"], node.source
+        if isinstance(node.value, list) and any(item.source.template for item in node.value):
+            shown = "\n".join(item.source.template or item.value for item in node.value)
+            source = replace(source, template=shown)
+        try:
+            value = canonical(form, node.plain(), self._folder_of(source))
+        except ValueError as error:
+            self._reject(node, schema, str(error))
+            return None
+        if form in DURATION_FORMS and value and is_bare_number(node.value):
+            self.warnings.append(Fault(source, f"read as {value:g} seconds; add a unit (s, m, h) to be sure"))
+        return node if isinstance(value, dict) else Node(value, source)
+
+    def _reject(self, node: Node, schema: Schema, expected: str) -> None:
+        self.faults.append(Fault(node.source, f"found {_describe(node, schema)}; {expected}"))
+
+
+def _is_remark(name: str, schema: Schema) -> bool:
+    """In a mapping of free names, `_JAVA_OPTIONS` is a name but `_comment` is not."""
+    return "properties" not in schema and (name.startswith(("_comment", "//")) or name == "$comment")
+
+
+def _unset_message(names: list[str]) -> str:
+    return (
+        f"{', '.join(names)} is not set; export it, put it in .env beside the policy, "
+        f"or write $${{{names[0]}}} for the text itself"
+    )
+
+
+def _coerce(node: Node, schema: Schema) -> Any:
+    """The value that was plainly meant: `"2"` for 2, `ALL` for `all`, nothing for an empty section."""
+    value, wanted = node.value, kinds(schema)
+    if value is None:
+        return {} if wanted == ["object"] else [] if "properties" in schema.get("items", {}) else None
+    if isinstance(value, str):
+        word = value.strip().lower()
+        if "enum" in schema:
+            return word if word in schema["enum"] else value
+        if "boolean" in wanted:
+            return _BOOLEANS.get(word, value)
+        if "string" not in wanted and re.fullmatch(r"[-+]?(\d{1,30}\.?\d*|\.\d+)", word, re.ASCII):
+            value = float(word) if "." in word else int(word)
+    elif isinstance(value, int | float):
+        if "string" in wanted and (isinstance(value, bool) or not {"number", "integer"} & set(wanted)):
+            return node.text or json.dumps(value)
+        if "boolean" in wanted and value in (0, 1):
+            return bool(value)
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**63 else value
+
+
+def _describe(node: Node, schema: Schema) -> str:
+    value = node.value
+    if node.source.template:
+        return f"the value of {json.dumps(node.source.template)}"
+    if value is None:
+        return "no value"
+    if isinstance(value, dict | list):
+        return "a mapping" if isinstance(value, dict) else "a list"
+    # Text where a mapping belongs is often `env: KEY=secret`.
+    if schema.get("x-secret") or "additionalProperties" in schema or not node.source.key:
+        return "a single value"
+    shown = json.dumps(value, ensure_ascii=False, default=lambda other: type(other).__name__)
+    return shown if len(shown) <= 80 else shown[:77] + "..."
+
+
+def folder_of(source: Source) -> str:
+    return os.path.dirname(source.file) if source.file else os.getcwd()

@@ -1,0 +1,162 @@
+"""The `format`s of the schema. Each checks a value and gives its one canonical spelling."""
+
+import ipaddress
+import posixpath
+import re
+from collections.abc import Callable
+from typing import Any
+
+from sandctl_policy.paths import absolute
+from sandctl_policy.units import parse_duration, parse_size
+
+_LEAST_MEMORY = 6 * 1024 * 1024
+_ULIMITS = "core cpu data fsize locks memlock msgqueue nice nofile nproc rss rtprio rttime sigpending stack"
+# Docker Desktop's hints, which change nothing.
+_IGNORED_BIND_OPTIONS = {"cached", "delegated", "consistent", "rprivate"}
+
+
+def _matching(pattern: str, expected: str) -> Callable[[str], str]:
+    def check(value: str) -> str:
+        if not re.fullmatch(pattern, value.strip(), re.ASCII):
+            raise ValueError(f"expected {expected}")
+        return value.strip()
+
+    return check
+
+
+_text = _matching(r"[^\x00-\x1f\x7f]+", "one line of text that is not blank")
+_name = _matching(r"[A-Za-z0-9][\w.-]{0,63}", "up to 64 letters, digits, dots, dashes and underscores")
+_network_name = _matching(r"(container:)?[A-Za-z0-9][\w.-]*", "none, bridge, or the name of a network")
+_capability_name = _matching(r"[A-Za-z_]+", "ALL, or a capability such as NET_RAW")
+
+
+def _keyword(value: str, *words: str) -> str:
+    """Lower-cased if it is one of `words`, so that no spelling of one slips past a refusal."""
+    return value.strip().lower() if value.strip().lower() in words else value.strip()
+
+
+def _network(value: str) -> str:
+    value = re.sub(r"(?i)^container:", "container:", _keyword(value, "none", "host", "bridge"))
+    return _network_name(value)
+
+
+def _user(value: str) -> str:
+    parts = _matching(r"\w[\w.-]{0,31}(:\w[\w.-]{0,31})?", "uid:gid, such as 1000:1000, or a name")(
+        value
+    ).split(":")
+    if any(part.isdigit() and int(part) >= 2**31 for part in parts):
+        raise ValueError("expected ids below 2147483648")
+    return ":".join("0" if part == "root" else str(int(part)) if part.isdigit() else part for part in parts)
+
+
+def _target(value: str) -> str:
+    path = "/" + posixpath.normpath(_text(value)).lstrip("/")
+    if not value.strip().startswith("/") or path == "/":
+        raise ValueError("expected an absolute path in the container, other than /")
+    return path
+
+
+def _tmpfs(value: str) -> str:
+    path, _, options = value.partition(":")
+    kept = [option.strip() for option in options.split(",") if option.strip()]
+    kept = [f"size={parse_size(o[5:])}" if o.startswith("size=") and not o.endswith("%") else o for o in kept]
+    return _target(path) + (":" + ",".join(sorted(kept)) if kept else "")
+
+
+def _memory(value: str | float) -> int:
+    if (size := parse_size(value)) < _LEAST_MEMORY:
+        raise ValueError("expected at least 6m; a bare number is bytes")
+    return size
+
+
+def _interval(value: str | float) -> float:
+    if (seconds := parse_duration(value)) < 0.1:
+        raise ValueError("expected at least 100ms")
+    return seconds
+
+
+def _ulimit(value: Any) -> str:
+    if isinstance(value, dict):
+        value = f"{value.get('soft', value.get('hard'))}:{value.get('hard', value.get('soft'))}"
+    match = re.fullmatch(r"(-1|\d{1,19})(?::(-1|\d{1,19}))?", str(value).strip())
+    if match is None:
+        raise ValueError('expected a number, "soft:hard", or {soft, hard}')
+    soft, hard = int(match[1]), int(match[2] or match[1])
+    if hard != -1 and not 0 <= soft <= hard:
+        raise ValueError("expected a soft limit no higher than the hard one")
+    return f"{soft}:{hard}"
+
+
+def _ulimits(value: dict[str, Any]) -> dict[str, Any]:
+    if unknown := set(value) - set(_ULIMITS.split()):
+        raise ValueError(f"{min(unknown)} is not one of {_ULIMITS.replace(' ', ', ')}")
+    return value
+
+
+def _address(value: str) -> str:
+    try:
+        return str(ipaddress.ip_address(value.strip().strip("[]")))
+    except ValueError:
+        raise ValueError("expected an IP address") from None
+
+
+def _host(value: str) -> str:
+    match = re.fullmatch(r"([\w.-]+)[:=](.+)", value.strip(), re.ASCII)
+    if match is None:
+        raise ValueError("expected name:address")
+    return f"{match[1]}:{match[2] if match[2] == 'host-gateway' else _address(match[2])}"
+
+
+def _path(value: str, base: str) -> str:
+    return absolute(_text(value), base)
+
+
+def _bind(value: str, base: str) -> str:
+    parts = value.split(":")
+    if len(parts) not in (2, 3) or not parts[0].strip():
+        raise ValueError("expected source:target, or source:target:ro")
+    options = {o.strip().lower() for o in parts[2].split(",")} - _IGNORED_BIND_OPTIONS if parts[2:] else set()
+    if options not in ({"ro"}, {"rw"}, set()):
+        raise ValueError("expected the mode ro or rw")
+    return f"{_path(parts[0], base)}:{_target(parts[1])}:{'ro' if 'ro' in options else 'rw'}"
+
+
+def _seccomp(value: str, base: str) -> str:
+    return "unconfined" if value.strip().lower() == "unconfined" else _path(value, base)
+
+
+_FORMS: dict[str, Callable[[Any], Any]] = {
+    "address": _address,
+    "capability": lambda value: _capability_name(value).upper().removeprefix("CAP_"),
+    "duration": parse_duration,
+    "host": _host,
+    "image": _matching(
+        r"([\w.-]+(:\d+)?/)?[a-z0-9][a-z0-9._/-]*(:\w[\w.-]{0,127})?(@sha256:[0-9a-f]{64})?",
+        "an image such as example.org/team/agent:1, with its name in lower case",
+    ),
+    "interval": _interval,
+    "memory": _memory,
+    "name": _name,
+    "network": _network,
+    "patience": lambda value: "never" if _keyword(str(value), "never") == "never" else parse_duration(value),
+    "prefix": _matching(r"[A-Za-z0-9][\w.-]{0,39}", "up to 40 letters, digits, dots, dashes and underscores"),
+    "profile": lambda value: _keyword(_text(value), "unconfined"),
+    "script": lambda value: ("\n".join(value) if isinstance(value, list) else value).strip(),
+    "swap": lambda value: -1 if str(value).strip() == "-1" else _memory(value),
+    "target": _target,
+    "text": _text,
+    "tmpfs": _tmpfs,
+    "ulimit": _ulimit,
+    "ulimits": _ulimits,
+    "user": _user,
+    "word": lambda value: _text(value).lower(),
+}
+_PATH_FORMS: dict[str, Callable[[str, str], str]] = {"path": _path, "bind": _bind, "seccomp": _seccomp}
+DURATION_FORMS = ("duration", "interval", "patience")
+
+
+def canonical(form: str | None, value: Any, base: str = "/") -> Any:
+    """Raises ValueError, saying what was expected. Relative paths start at `base`."""
+    if form is None:
+        return value
+    return _PATH_FORMS[form](value, base) if form in _PATH_FORMS else _FORMS[form](value)

@@ -1,0 +1,208 @@
+"""Every key of a policy, with its type, default and description."""
+
+from sandctl_policy.schema.parts import (
+    Schema,
+    choice,
+    count,
+    flag,
+    host_section,
+    lenient,
+    mapping,
+    quantity,
+    secret,
+    section,
+    text,
+    texts,
+    unused,
+    value,
+)
+
+BASE_IMAGE = "sandctl-base:latest"
+
+
+def _script(description: str) -> Schema:
+    return value(["string", "array"], description, items={"type": "string"}, format="script")
+
+
+def _period(description: str, default: int) -> Schema:
+    return value("number", description, default, minimum=0, maximum=1_000_000)
+
+
+_ULIMIT = value(
+    ["string", "integer", "object"],
+    'A number, "soft:hard", or {soft, hard}.',
+    format="ulimit",
+    properties={
+        "soft": count("The soft limit.", least=0, most=2**63 - 1),
+        "hard": count("The hard limit.", least=0, most=2**63 - 1),
+    },
+)
+
+DOCKER = section(
+    "The container. An agent's own values are ignored under scope `shared`.",
+    image=text("The image. Sandboxes follow its id, so a rebuild replaces them.", BASE_IMAGE, "image"),
+    containerPrefix=text("The start of each container's name.", "sandctl-", "prefix"),
+    workdir=text("Where the workspace is mounted, and where commands start.", "/workspace", "target"),
+    readOnlyRoot=flag("Mount the image's own files read-only.", True),
+    tmpfs=texts("In-memory folders, as `path` or `path:options`.", ["/tmp", "/var/tmp", "/run"], "tmpfs"),
+    network=text("`none`, `bridge`, or the name of a network.", "none", "network"),
+    user=text("`uid:gid` or a name. Default: the caller, or a non-root stand-in for root.", form="user"),
+    capDrop=texts("Linux capabilities to drop.", ["ALL"], "capability"),
+    env=mapping(
+        "Environment variables. An agent's merge over the defaults'.",
+        secret({"type": "string"}),
+        default={"LANG": "C.UTF-8"},
+        propertyNames={"pattern": "^[^=\\s\\x00]+$"},
+    ),
+    setupCommand=_script("Run by `sh -c` in each new container before it serves. It must be repeatable."),
+    initCommand=_script("Run by `sh -c` once for a sandbox's storage, before `setupCommand`."),
+    pidsLimit=count("The most processes and threads.", 1024, most=4194304),
+    memory=quantity("The memory limit.", "memory", "2g"),
+    memorySwap=quantity("Memory plus swap; -1 for no limit on swap. Default: no swap.", "swap"),
+    cpus=value("number", "How many cores' worth of time.", 1, minimum=0.01, maximum=4096),
+    ulimits=mapping(
+        "Process limits by name. An agent's merge over the defaults'.", _ULIMIT, format="ulimits"
+    ),
+    seccompProfile=text("The path of a seccomp profile.", form="seccomp"),
+    apparmorProfile=text("The name of an AppArmor profile.", form="profile"),
+    runtime=text("The OCI runtime, such as `runsc` for gVisor. Default: the engine's.", form="profile"),
+    dns=texts("Addresses of DNS servers.", form="address"),
+    extraHosts=texts("Entries for /etc/hosts, as `name:address`.", form="host"),
+    binds=texts(
+        "Host paths to mount, as `source:target[:ro|rw]`. An agent's add to the defaults'.", form="bind"
+    ),
+    dangerouslyAllowHostAccess=flag(
+        "Permit host networking, unconfined profiles, and mounts of the engine's socket, "
+        "system folders and credentials.",
+        False,
+    ),
+    gpus=unused("GPUs to pass in."),
+    dangerouslyAllowReservedContainerTargets=unused("OpenClaw's override for mount targets."),
+    dangerouslyAllowExternalBindSources=unused("OpenClaw's override for mount sources."),
+    dangerouslyAllowContainerNamespaceJoin=unused("OpenClaw's override for `container:` networks."),
+)
+
+SANDBOX = section(
+    "Whether and how an agent is sandboxed.",
+    mode=choice("Which sessions are sandboxed.", "off", "non-main", "all", default="off"),
+    scope=choice(
+        "One sandbox for each session, each agent, or all.", "session", "agent", "shared", default="agent"
+    ),
+    perSession=flag("An older spelling of scope: true is `session`, false is `shared`."),
+    workspaceAccess=choice(
+        "The agent's workspace: not mounted, read-only at /agent, or writable at the workdir.",
+        *("none", "ro", "rw"),
+        default="none",
+    ),
+    workspaceRoot=text(
+        "Where new private storage goes. Default: `sandboxes` in the state folder.", form="path"
+    ),
+    backend=text("An agent on a backend other than docker or podman is left unmanaged.", "docker", "word"),
+    idleTimeout=quantity("Stop a sandbox that is idle this long; 0 never.", "duration", "30m"),
+    alwaysOn=flag("Exempt from idle stop and idle pruning.", False),
+    sessions=texts("Sessions that have a sandbox before first use, under scope `session`.", form="text"),
+    docker=DOCKER,
+    prune=section(
+        "When containers and storage go. An agent's own values are ignored under scope `shared`.",
+        idleHours=_period("Remove the container, not its files, after this many idle hours; 0 never.", 24),
+        maxAgeDays=_period("Replace a container this many days old; 0 never.", 7),
+        workspaceDays=_period("Delete private storage after this many idle days; 0 never.", 0),
+    ),
+    browser=unused("A companion browser."),
+    ssh=unused("OpenClaw's SSH backend."),
+    sessionToolsVisibility=unused("Which sessions OpenClaw's session tools see."),
+)
+
+TOOLS = host_section(
+    "What a sandboxed agent may call.",
+    deny=texts("Tools denied everywhere, sandboxes included."),
+    sandbox=section(
+        "Tool policy inside sandboxes.",
+        tools=section(
+            "Names, `group:` names and `*` patterns. Deny wins.",
+            allow=texts("Only these tools; [] allows all. Default: Moltbot's list."),
+            alsoAllow=texts("Added to the allow list, and lifted from the default deny list."),
+            deny=texts("Never these tools. Default: Moltbot's list."),
+        ),
+    ),
+    elevated=host_section(
+        "OpenClaw's gates for running on the host. sandctl reports them, and never acts on them.",
+        enabled=flag("Whether elevation is possible at all.", True),
+        allowFrom=lenient(mapping("Senders that may elevate, by channel.", texts("Sender ids, or `*`."))),
+    ),
+)
+
+_AGENT_KEYS = {
+    "default": flag("Make this the agent that is meant when none is named. Default: the first."),
+    "workspace": text(
+        "The agent's own folder. Default: `workspace` or `workspace-<id>` beside the file.", form="path"
+    ),
+    "sandbox": SANDBOX,
+    "tools": TOOLS,
+}
+
+CONTROLLER = section(
+    "The controller itself.",
+    name=text("Names this instance. Default: the file's stem and a digest of its path.", form="name"),
+    stateDir=text(
+        "Where its state lives. Default: `sandctl/<name>` in the user's state folder.", form="path"
+    ),
+    ipcDir=text("Where sandboxes' socket folders go. Default: `ipc` in the state folder.", form="path"),
+    backend=choice("The engine. Podman is reached through its Docker socket.", "docker", default="docker"),
+    maxContainers=count("The most sandboxes running at once.", 100),
+    resync=quantity("How often the watcher looks at everything afresh.", "interval", "60s"),
+    rollout=section(
+        "How changes are carried out.",
+        maxParallel=count("Sandboxes changed at once. A slow pull or setup gives up its place.", 4, most=256),
+        drainTimeout=quantity(
+            "How long running work may keep a replaced container; or `never`.", "patience", "30m"
+        ),
+        revokeTimeout=quantity("The same, when the change takes access away.", "duration", "30s"),
+        removalGrace=quantity(
+            "How long the watcher keeps a sandbox that is no longer declared.", "duration", "30s"
+        ),
+        setupTimeout=quantity("How long `initCommand` and `setupCommand` may each run.", "interval", "10m"),
+    ),
+)
+
+POLICY = host_section(
+    "A sandctl policy. A Moltbot or OpenClaw config is one as it stands.",
+    controller=CONTROLLER,
+    agents=section(
+        "The agents, and their sandboxes.",
+        defaults=host_section(
+            "What applies to every agent that does not say otherwise.",
+            workspace=text("The default agent's folder.", form="path"),
+            sandbox=SANDBOX,
+        ),
+        list=value(
+            "array",
+            "The agents. With none listed there is one, `main`.",
+            items=host_section("An agent.", id=text("The agent's id."), **_AGENT_KEYS) | {"required": ["id"]},
+        ),
+        entries=mapping(
+            "The agents by id, as newer OpenClaw lists them.", host_section("An agent.", **_AGENT_KEYS)
+        ),
+        ownership=unused("How OpenClaw routes to agents."),
+    ),
+    tools=TOOLS,
+    session=host_section(
+        "How conversations map to sessions.",
+        scope=choice("Under `global`, the session `global` is the main one.", "per-sender", "global"),
+        mainKey=unused("The main session is always `main`."),
+    ),
+    env=host_section("Values for `${VAR}`, used where neither the process nor `.env` has one.")
+    | {"additionalProperties": {"additionalProperties": {}}},
+    channels=lenient(
+        mapping("OpenClaw's channels. Only their names are read, for `explain`.", host_section(""))
+    ),
+    plugins=lenient(
+        host_section(
+            "OpenClaw's plugins. Read only to tell `explain` which channels exist.",
+            enabled=flag("Whether any plugin loads."),
+            allow=texts("Only these plugins load."),
+            deny=texts("These plugins never load."),
+            entries=mapping("Plugins by id.", host_section("A plugin.", enabled=flag("Whether it loads."))),
+        )
+    ),
+)

@@ -1,0 +1,81 @@
+"""Resolves each key through its layers: the agent's value, else the defaults', else the built-in."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from sandctl_policy.schema.forms import canonical
+from sandctl_policy.schema.keys import CONTROLLER, SANDBOX
+from sandctl_policy.schema.parts import Schema, kinds
+from sandctl_policy.tree import Node, Source
+
+# All that an agent may set for itself when its sandbox is everyone's.
+OWN_WHEN_SHARED = ("mode", "scope", "perSession", "workspaceAccess", "workspaceRoot", "backend")
+_MERGED = ("docker.env", "docker.ulimits")
+_CONCATENATED = ("docker.binds",)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Values by dotted key, such as `docker.memory`, in canonical form: bytes, seconds, absolute paths."""
+
+    nodes: dict[str, Node]
+
+    def __getitem__(self, key: str) -> Any:
+        return self.nodes[key].plain()
+
+    def source(self, key: str) -> Source:
+        return self.nodes[key].source
+
+
+def leaf_keys(schema: Schema, prefix: str = "") -> Iterator[tuple[str, Schema]]:
+    for name, child in schema["properties"].items():
+        if "properties" in child:
+            yield from leaf_keys(child, f"{prefix}{name}.")
+        elif not child.get("x-unused"):
+            yield prefix + name, child
+
+
+def _built_in(schema: Schema) -> Node:
+    default = schema.get("default")
+    if kinds(schema) == ["object"]:
+        return Node({name: Node(value) for name, value in (default or {}).items()})
+    if kinds(schema) == ["array"]:
+        return Node([Node(item) for item in default or []])
+    return Node(default if default is None else canonical(schema.get("format"), default))
+
+
+@cache
+def _sandbox_built_ins() -> dict[str, Node]:
+    return {key: _built_in(schema) for key, schema in leaf_keys(SANDBOX)}
+
+
+def controller_settings(section: Node) -> Settings:
+    return Settings(
+        {key: section.get(*key.split(".")) or _built_in(schema) for key, schema in leaf_keys(CONTROLLER)}
+    )
+
+
+def sandbox_settings(defaults: Node, own: Node) -> Settings:
+    scope = _scope(defaults, own)
+    nodes = {}
+    for key, built_in in _sandbox_built_ins().items():
+        path = key.split(".")
+        under = defaults.get(*path) or built_in
+        over = own.get(*path) if scope.value != "shared" or key in OWN_WHEN_SHARED else None
+        if over and key in _MERGED:
+            over = Node(under.value | over.value, over.source)
+        elif over and key in _CONCATENATED:
+            over = Node(under.value + over.value, over.source)
+        nodes[key] = over or under
+    del nodes["perSession"]
+    return Settings(nodes | {"scope": scope})
+
+
+def _scope(defaults: Node, own: Node) -> Node:
+    if scope := own.get("scope") or defaults.get("scope"):
+        return scope
+    if older := own.get("perSession") or defaults.get("perSession"):
+        return Node("session" if older.value else "shared", older.source)
+    return _sandbox_built_ins()["scope"]

@@ -1,0 +1,158 @@
+"""What one sandbox's container should be, in no engine's terms, and its hash."""
+
+from __future__ import annotations
+
+import hashlib
+import hmac
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from sandctl_policy.settings import Settings
+
+HOME = "/home/sandbox"
+SOCKETS = "/run/sandctl"
+AGENT_WORKSPACE = "/agent"
+HASH_VERSION = "v1"
+
+Fields = dict[str, Any]
+"""Settings by policy key, as JSON values that are safe to show."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    """These can change on a live container, so they stay out of the hash. 0 is no limit."""
+
+    memory: int
+    swap: int
+    cpus: float
+    pids: int
+
+    def fields(self) -> Fields:
+        swap = None if self.swap == self.memory else self.swap
+        return {
+            "docker.memory": self.memory,
+            "docker.memorySwap": swap,
+            "docker.cpus": round(self.cpus, 3) if isinstance(self.cpus, float) else self.cpus,
+            "docker.pidsLimit": self.pids,
+        }
+
+
+@dataclass(frozen=True)
+class Mount:
+    source: str
+    target: str
+    writable: bool
+
+    @classmethod
+    def parse(cls, bind: str) -> Mount:
+        """From the canonical `source:target:mode`, whose source may hold a colon."""
+        source, target, mode = ["", "", *bind.rsplit(":", 2)][-3:]
+        return cls(source, target, mode != "ro")
+
+
+@dataclass(frozen=True)
+class ContainerSpec:
+    image: str
+    prefix: str
+    workdir: str
+    workspace_access: str
+    workspace: str | None
+    user: str | None
+    read_only_root: bool
+    tmpfs: tuple[str, ...]
+    network: str
+    cap_drop: tuple[str, ...]
+    env: dict[str, str] = field(repr=False)
+    setup: str | None = field(repr=False)
+    init: str | None = field(repr=False)
+    ulimits: dict[str, str]
+    seccomp: str | None
+    seccomp_content: str | None = field(repr=False)
+    apparmor: str | None
+    runtime: str | None
+    dns: tuple[str, ...]
+    extra_hosts: tuple[str, ...]
+    binds: tuple[str, ...]
+    limits: Limits
+
+    @classmethod
+    def of(
+        cls, settings: Settings, access: str, workspace: str, seccomp_content: str | None
+    ) -> ContainerSpec:
+        def unordered(key: str) -> tuple[str, ...]:
+            return tuple(sorted(set(settings[key])))
+
+        memory, dropped = settings["docker.memory"], unordered("docker.capDrop")
+        swap = settings["docker.memorySwap"] or memory
+        return cls(
+            image=settings["docker.image"],
+            prefix=settings["docker.containerPrefix"],
+            workdir=settings["docker.workdir"],
+            workspace_access=access,
+            workspace=None if access == "none" else workspace,
+            user=settings["docker.user"],
+            read_only_root=settings["docker.readOnlyRoot"],
+            tmpfs=unordered("docker.tmpfs"),
+            network=settings["docker.network"],
+            cap_drop=("ALL",) if "ALL" in dropped else dropped,
+            env=settings["docker.env"],
+            setup=settings["docker.setupCommand"] or None,
+            init=settings["docker.initCommand"] or None,
+            ulimits=settings["docker.ulimits"],
+            seccomp=settings["docker.seccompProfile"],
+            seccomp_content=seccomp_content,
+            apparmor=settings["docker.apparmorProfile"],
+            runtime=settings["docker.runtime"],
+            dns=tuple(dict.fromkeys(settings["docker.dns"])),
+            extra_hosts=unordered("docker.extraHosts"),
+            binds=unordered("docker.binds"),
+            limits=Limits(memory, swap, settings["docker.cpus"], settings["docker.pidsLimit"]),
+        )
+
+    @property
+    def host_mounts(self) -> list[Mount]:
+        """The user's own folders and files that it mounts."""
+        mounts = [Mount.parse(bind) for bind in self.binds]
+        if self.workspace is None:
+            return mounts
+        writable = self.workspace_access == "rw"
+        return [Mount(self.workspace, self.workdir if writable else AGENT_WORKSPACE, writable), *mounts]
+
+    def fields(self, salt: str) -> Fields:
+        """All that a container can't change. The image is not here: its id is compared instead.
+
+        What is unset is left out, so that a key added later changes no existing hash.
+        """
+        fields = {
+            "workspaceAccess": self.workspace_access,
+            "workspace": self.workspace,
+            "docker.containerPrefix": self.prefix,
+            "docker.workdir": self.workdir,
+            "docker.user": self.user,
+            "docker.readOnlyRoot": self.read_only_root,
+            "docker.tmpfs": list(self.tmpfs),
+            "docker.network": self.network,
+            "docker.capDrop": list(self.cap_drop),
+            "docker.setupCommand": self.setup and digest(salt, self.setup),
+            "docker.seccompProfile": digest("", self.seccomp_content)
+            if self.seccomp_content
+            else self.seccomp,
+            "docker.apparmorProfile": self.apparmor,
+            "docker.runtime": self.runtime,
+            "docker.dns": list(self.dns),
+            "docker.extraHosts": list(self.extra_hosts),
+            "docker.binds": list(self.binds),
+            **{f"docker.env.{name}": digest(salt, f"{name}={value}") for name, value in self.env.items()},
+            **{f"docker.ulimits.{name}": limit for name, limit in self.ulimits.items()},
+        }
+        return {name: value for name, value in fields.items() if value is not None and value != []}
+
+
+def digest(salt: str, text: str) -> str:
+    return "#" + hmac.new(salt.encode(), text.encode(errors="surrogatepass"), "sha256").hexdigest()[:16]
+
+
+def config_hash(fields: Fields) -> str:
+    canonical = json.dumps(fields, sort_keys=True, separators=(",", ":"))
+    return f"{HASH_VERSION}-{hashlib.sha256(canonical.encode()).hexdigest()[:32]}"

@@ -1,0 +1,117 @@
+"""The sandboxes that a policy declares, and what it wants of any that it allows."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from sandctl_policy.errors import InvalidSelection, NotSandboxed
+from sandctl_policy.identity import Key
+from sandctl_policy.policy import Agent, Policy
+from sandctl_policy.reading.files import decode
+from sandctl_policy.sessions import find_session, require_sandboxed, scoped_key
+from sandctl_policy.settings import Settings
+from sandctl_policy.spec import ContainerSpec, Fields, digest
+from sandctl_policy.tree import Source
+
+ACCESS_ORDER = {"none": 0, "ro": 1, "rw": 2}
+_LIVE_KEYS = ("idleTimeout", "alwaysOn", "prune.idleHours", "prune.maxAgeDays", "prune.workspaceDays")
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """What the policy wants of a sandbox. All of one agent's sessions share one."""
+
+    agents: tuple[Agent, ...]
+    settings: Settings
+    spec: ContainerSpec
+
+    def live_fields(self, salt: str) -> Fields:
+        """The settings that change with the container left as it is."""
+        fields: Fields = {key: self.settings[key] for key in _LIVE_KEYS}
+        fields["docker.initCommand"] = self.spec.init and digest(salt, self.spec.init)
+        for agent in self.agents:
+            whose = f"[{agent.id}]" if len(self.agents) > 1 else ""
+            fields[f"tools.allow{whose}"] = sorted(agent.tools.allow.rules) or ["*"]
+            fields[f"tools.deny{whose}"] = sorted(agent.tools.deny.rules | agent.tools.outer_deny)
+        return fields
+
+
+class Targets:
+    def __init__(self, policy: Policy) -> None:
+        self.policy = policy
+        self._made: dict[tuple[str | None, bool], Target] = {}
+
+    @cached_property
+    def sharers(self) -> tuple[Agent, ...]:
+        return tuple(
+            a for a in self.policy.agents.values() if a.sandboxed and a.settings["scope"] == "shared"
+        )
+
+    @cached_property
+    def declared(self) -> dict[str, Source]:
+        """Keys in the order of the file, each with the line that declares it."""
+        keys: dict[str, Source] = {}
+        for agent in self.policy.agents.values():
+            if agent.sandboxed and agent.settings["scope"] != "session":
+                keys.setdefault(str(scoped_key(agent, "main")), agent.node.source)
+            elif agent.sandboxed:
+                for node in agent.settings.nodes["sessions"].value:
+                    session = find_session(self.policy, agent.id, node.value)
+                    if session.sandboxed:
+                        keys.setdefault(str(scoped_key(agent, session.name)), node.source)
+        return keys
+
+    def refusal(self, key: str) -> str | None:
+        """Why the policy allows no such sandbox; None where it does."""
+        try:
+            self.get(key)
+        except NotSandboxed as error:
+            return error.reason
+        except InvalidSelection as error:
+            return str(error)
+        return None
+
+    def get(self, text: str) -> Target:
+        key = Key.parse(text)
+        if key is None:
+            raise InvalidSelection(f"{text} is not a sandbox's key")
+        if key.agent is None:
+            if not self.sharers:
+                raise InvalidSelection("no sandboxed agent has scope shared")
+            return self._target(self.sharers, None, False)
+        agent = self.policy.agents.get(key.agent)
+        if agent is None:
+            raise InvalidSelection(f"agent {key.agent} is not in the policy")
+        require_sandboxed(agent, is_main=key.session == "main")
+        if key.user is None and scoped_key(agent, key.session or "main") != key:
+            raise InvalidSelection(f"the scope of agent {agent.id} is {agent.settings['scope']}")
+        return self._target((agent,), agent.id, key.user is not None)
+
+    def of_agent(self, agent: Agent) -> Target:
+        """What the agent's sessions get, or would get if it were sandboxed."""
+        if agent.settings["scope"] == "shared":
+            return self._build(
+                self.sharers if agent.sandboxed and agent in self.sharers else (agent,), True, False
+            )
+        return self._build((agent,), False, False)
+
+    def _target(self, agents: tuple[Agent, ...], owner: str | None, is_chat: bool) -> Target:
+        if (owner, is_chat) not in self._made:
+            self._made[owner, is_chat] = self._build(agents, owner is None, is_chat)
+        return self._made[owner, is_chat]
+
+    def _build(self, agents: tuple[Agent, ...], is_shared: bool, is_chat: bool) -> Target:
+        narrowest = min(agents, key=lambda agent: ACCESS_ORDER.get(agent.settings["workspaceAccess"], 2))
+        nodes = dict(agents[0].settings.nodes)
+        access = narrowest.settings.nodes["workspaceAccess"]
+        # One user's chat must not be able to change what the next user's chat reads.
+        nodes["workspaceAccess"] = replace(access, value="ro") if is_chat and access.value == "rw" else access
+        nodes["workspace"] = (self.policy.default_agent if is_shared else agents[0]).workspace
+        settings = Settings(nodes)
+        profile = settings["docker.seccompProfile"]
+        content = self.policy.files.get(profile)
+        text = None if content is None else decode(content, profile)
+        return Target(
+            agents,
+            settings,
+            ContainerSpec.of(settings, settings["workspaceAccess"], settings["workspace"], text),
+        )

@@ -1,0 +1,12 @@
+FROM debian:trixie-slim
+
+RUN apt-get update \
+ && apt-get install -y --no-install-recommends ca-certificates curl git procps python3 \
+ && rm -rf /var/lib/apt/lists/* \
+ && useradd --uid 1000 --create-home --shell /bin/bash sandbox \
+ && install -d -o sandbox -g sandbox /workspace
+
+ENV LANG=C.UTF-8
+USER sandbox
+WORKDIR /workspace
+CMD ["sleep", "infinity"]

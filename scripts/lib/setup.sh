@@ -1,0 +1,98 @@
+# shellcheck shell=bash
+# Shared by the scripts: a virtual environment, an engine, and the base image's parent.
+
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+VENV=$ROOT/.venv
+# Short, because sockets live here; outside the checkout, because the engine mounts things in it.
+ENGINE_DIR=${SANDCTL_DEV_ENGINE_DIR:-/var/lib/sandctl-dev}
+engine_pid=
+
+say() { printf '==> %s\n' "$*" >&2; }
+ask_engine() { "$VENV/bin/python" "$ROOT/scripts/lib/engine.py" "$@"; }
+can_install() { [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; }
+
+apt_install() (
+  say "Installing $* with apt."
+  # Keeps a package from starting its service: Docker's would rewrite the firewall.
+  if [ ! -e /usr/sbin/policy-rc.d ]; then
+    trap 'rm -f /usr/sbin/policy-rc.d' EXIT
+    printf '#!/bin/sh\nexit 101\n' | install -m 755 /dev/stdin /usr/sbin/policy-rc.d
+  fi
+  apt-get update -qq || say "Some package lists did not update; trying with those at hand."
+  DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@" >/dev/null
+)
+
+install_project() {
+  local python=${PYTHON:-python3} stamp=$VENV/.installed
+  if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
+    say "sandctl needs Python 3.11 or later. Install it, or set PYTHON to its path."
+    return 1
+  fi
+  if ! cmp -s "$ROOT/pyproject.toml" "$stamp"; then
+    say "Installing sandctl into $VENV."
+    if ! "$python" -c 'import ensurepip' 2>/dev/null && can_install; then apt_install python3-venv; fi
+    "$python" -m venv "$VENV"
+    "$VENV/bin/pip" install -qq -e "${ROOT}[dev]"
+    cp "$ROOT/pyproject.toml" "$stamp"
+  fi
+  PATH=$VENV/bin:$PATH:/usr/sbin
+}
+
+# Uses the engine that answers, else starts a private one. Fails when there can be none.
+find_engine() {
+  ask_engine ping 2>/dev/null && return
+  if ! can_install; then
+    say "No container engine answers. Start Docker (https://docs.docker.com/get-docker/) so that 'docker ps' works for you, then run this again."
+    return 1
+  fi
+  export DOCKER_HOST=unix://$ENGINE_DIR/docker.sock
+  ask_engine ping 2>/dev/null && return
+  say "No container engine answers. Running a private one from $ENGINE_DIR; it changes no firewall rule, route or interface."
+  command -v dockerd >/dev/null || apt_install docker.io || return
+  mkdir -p "$ENGINE_DIR"
+  echo '{}' >"$ENGINE_DIR/daemon.json"
+  rm -f "$ENGINE_DIR/pid"
+  # In its own session, so that Ctrl-C leaves it up for the clean-up.
+  setsid dockerd --host "$DOCKER_HOST" --config-file "$ENGINE_DIR/daemon.json" --pidfile "$ENGINE_DIR/pid" \
+    --data-root "$ENGINE_DIR/data" --exec-root "$ENGINE_DIR/exec" \
+    --bridge none --iptables=false --ip6tables=false --ip-forward=false --ip-masq=false \
+    </dev/null >"$ENGINE_DIR/log" 2>&1 &
+  engine_pid=$!
+  for _ in $(seq 120); do
+    ask_engine ping 2>/dev/null && return
+    kill -0 "$engine_pid" 2>/dev/null || break
+    sleep 0.5
+  done
+  say "The engine did not start. The end of $ENGINE_DIR/log:"
+  tail -n 15 "$ENGINE_DIR/log" >&2
+  return 1
+}
+
+# Stops only an engine that this run started. Its images stay, for the next run.
+release_engine() {
+  [ -n "$engine_pid" ] || return 0
+  kill "$engine_pid" 2>/dev/null || true
+  wait "$engine_pid" 2>/dev/null || true
+}
+
+find_parent_image() (
+  ask_engine pull-parent 2>/dev/null && return
+  if ! can_install; then
+    say "Can't pull debian:trixie-slim. Load it into the engine ('docker load'), then run this again."
+    return 1
+  fi
+  say "No registry answers. Building a local debian:trixie-slim from Debian's packages (about a minute)."
+  command -v mmdebstrap >/dev/null || apt_install mmdebstrap debian-archive-keyring
+  folder=$(mktemp -d)
+  trap 'rm -rf "$folder"' EXIT
+  options=(--quiet --variant=minbase --include=ca-certificates)
+  for unused in doc info locale man; do options+=("--dpkgopt=path-exclude=/usr/share/$unused/*"); done
+  # Where no registry answers, packages often come through a proxy with its own authority.
+  if [ -d /usr/local/share/ca-certificates ]; then
+    # shellcheck disable=SC2016  # mmdebstrap supplies $1
+    options+=('--customize-hook=sync-in /usr/local/share/ca-certificates /usr/local/share/ca-certificates'
+      '--customize-hook=chroot "$1" update-ca-certificates >/dev/null')
+  fi
+  mmdebstrap "${options[@]}" trixie "$folder/root.tar"
+  ask_engine import-parent "$folder/root.tar"
+)
