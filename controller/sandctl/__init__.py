@@ -1,0 +1,1 @@
+"""Keeps AI-agent sandboxes in the state that one policy file declares."""

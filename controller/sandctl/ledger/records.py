@@ -38,6 +38,11 @@ class Record:
     def idle_since(self) -> float | None:
         return self.first_served if self.last_used is None else self.last_used
 
+    @property
+    def last_wanted(self) -> float | None:
+        """What its storage's age counts from: an always-on sandbox may never have been used."""
+        return max(filter(None, (self.idle_since, self.orphaned_at)), default=None)
+
 
 @dataclass(frozen=True)
 class Retirement:

@@ -32,11 +32,11 @@ class Registry:
     def __init__(self) -> None:
         # No instance's name starts with a dot.
         self._folder = os.path.join(user_state_folder(), ".user")
-        self._path = os.path.join(self._folder, "registry.json")
+        self.path = os.path.join(self._folder, "registry.json")
         self._contents = os.path.join(self._folder, "approved")
 
     def read(self) -> Known:
-        stored = read_json(self._path) or {}
+        stored = read_json(self.path) or {}
         return Known(**{name: value for name, value in stored.items() if name != "version"})
 
     @contextmanager
@@ -45,7 +45,7 @@ class Registry:
         with Lock(os.path.join(private_folder(self._folder), "lock")):
             known = self.read()
             yield known
-            write_json(self._path, vars(known))
+            write_json(self.path, vars(known))
             for digest in set(names_in(self._contents)) - set(known.approved.values()):
                 remove_file(os.path.join(self._contents, digest))
 

@@ -33,6 +33,9 @@ class Slots:
     def _file(self, slot: str, name: str) -> str:
         return os.path.join(self._folder, slot, name)
 
+    def exists(self, slot: str) -> bool:
+        return os.path.exists(self._file(slot, "claim.json"))
+
     def find(self, slot: str) -> Claim | None:
         stored = read_json(self._file(slot, "claim.json"))
         return None if stored is None else Claim(slot, stored["key"], stored["storage"])

@@ -1,0 +1,3 @@
+from sandctl.cli.main import main
+
+main()

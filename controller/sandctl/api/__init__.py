@@ -1,0 +1,1 @@
+"""What programs and the command line use: an instance, opened from its policy."""

@@ -1,0 +1,194 @@
+"""One instance, opened from its policy: the operations that the library and the command line share."""
+
+import builtins
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Self
+
+from sandctl import engine as engines
+from sandctl.api.selection import Selection
+from sandctl.engine.protocol import Engine
+from sandctl.errors import EngineError, SandboxNotFound, StateError
+from sandctl.ledger.state import State
+from sandctl.reconcile import one_shot
+from sandctl.reconcile.context import Clock, Reporter
+from sandctl.reconcile.listing import SandboxInfo, sandboxes
+from sandctl.reconcile.reconciler import Reconciler, Survey
+from sandctl.reconcile.source import Location, PolicySource
+from sandctl.watch.control import ask_watcher, watcher_status
+from sandctl_policy.errors import PolicyError
+from sandctl_policy.policy import Policy
+from sandctl_policy.targets import Targets
+from sandctl_policy.tree import Source
+
+
+class Controller:
+    """Without `writable` it leaves nothing on disk, and can only look."""
+
+    def __init__(
+        self,
+        source: PolicySource,
+        location: Location,
+        reporter: Reporter,
+        *,
+        writable: bool,
+        engine: Engine | None = None,
+        clock: Clock | None = None,
+    ) -> None:
+        self.source = source
+        self.reporter = reporter
+        self.policy_error: str | None = None
+        self.state = State(location.folder, location.name, writable=writable)
+        self.reconciler = Reconciler(self.state, engine or engines.connect(), reporter, clock)
+        if writable and self.state.is_new:
+            self._announce()
+
+    def _announce(self) -> None:
+        """A file that was moved is a new instance, and its old containers show here as another's."""
+        others = {}
+        with suppress(EngineError):  # the first real call reports it
+            others = (
+                {"others on this engine": ", ".join(names)}
+                if (names := self.reconciler.other_instances())
+                else {}
+            )
+        self.reporter.info(
+            "starting a new instance", name=self.state.instance.name, state=self.state.folder, **others
+        )
+
+    def adopt(self, policy: Policy) -> None:
+        """Puts `policy` in force. A watcher alone may do that while it runs, so it is asked to reload."""
+        reply = self._ask({"op": "reload"}, policy)
+        if reply is None:
+            self._apply(policy)
+
+    def refresh(self) -> Targets:
+        """What is in force, once any edit to the files is. A bad edit leaves the last good policy."""
+        applied = self.state.applied.find()
+        if applied is None:
+            self.adopt(self.source.load())
+        else:
+            with self._keeping_last_good():
+                if self.source.differs_from(applied.policy):
+                    self.adopt(self.source.load())
+        return self.state.applied.current().targets
+
+    def view(self) -> Targets:
+        """What to compare sandboxes with: the edited files where they can be read, else the applied policy."""
+        applied = self.state.applied.find()
+        if applied is None:
+            return Targets(self.source.load_without_variables())
+        with self._keeping_last_good():
+            if self.source.path is not None and self.source.differs_from(applied.policy):
+                return Targets(self.source.load())
+        return applied.targets
+
+    @contextmanager
+    def _keeping_last_good(self) -> Iterator[None]:
+        try:
+            yield
+        except PolicyError as error:
+            self.policy_error = str(error)
+            self.reporter.warning("using the last good policy", error=str(error))
+
+    def known_keys(self, selection: Selection, *, shelved: bool = False) -> builtins.list[str]:
+        """Those on record; with `shelved`, also those of which only storage is left."""
+        applied = self.state.applied.find()
+        keys = [*self.state.ledger.records(), *(claim.key for claim in self.state.slots.claims() if shelved)]
+        return [key for key in dict.fromkeys(keys) if applied and selection.matches(applied.targets, key)]
+
+    def known_key(self, selection: Selection) -> str:
+        if (applied := self.state.applied.find()) is None:
+            raise SandboxNotFound(
+                "there are no sandboxes yet; `sandctl reconcile` creates those that the policy declares"
+            )
+        return selection.key(applied.targets, self.known_keys(Selection(), shelved=True))
+
+    def list(self, selection: Selection, targets: Targets | None = None) -> builtins.list[SandboxInfo]:
+        targets = targets or self.state.applied.current().targets
+        return [
+            info
+            for info in sandboxes(self.reconciler.survey(targets))
+            if selection.matches(targets, info.key)
+        ]
+
+    def existing(self, selection: Selection) -> builtins.list[str]:
+        """The keys of the selected sandboxes that have a container."""
+        keys = [info.key for info in self.list(selection) if info.created_at is not None]
+        if not keys and selection != Selection():
+            raise SandboxNotFound("no container matches; `sandctl list` shows those that exist")
+        return keys
+
+    def recreate(self, keys: Iterable[str]) -> dict[str, Any]:
+        return one_shot.reconcile(self.reconciler, renew=set(keys))
+
+    def plan(self, policy: Policy) -> Survey:
+        return self.reconciler.survey(Targets(policy))
+
+    def reconcile(self, policy: Policy, *, wait: bool = False) -> dict[str, Any]:
+        reply = self._ask({"op": "reconcile", "wait": wait}, policy)
+        if reply is not None:
+            report: dict[str, Any] = reply["report"]
+            return report
+        self._apply(policy)
+        return one_shot.reconcile(self.reconciler, wait=wait)
+
+    def nudge(self) -> None:
+        """Has the watcher look again, after a change that no engine event announces."""
+        ask_watcher(self.state, {"op": "reload"})
+
+    def _apply(self, policy: Policy) -> None:
+        self.state.applied.apply(policy)
+        self.state.registry.note_instance(policy.path, self.state.folder)
+
+    def _ask(self, request: dict[str, Any], policy: Policy) -> dict[str, Any] | None:
+        reply = ask_watcher(self.state, request)
+        if reply is None:
+            return None
+        if reply["policyError"]:
+            raise PolicyError.at(
+                Source(), f"the watcher (pid {reply['pid']}) can't use its policy: {reply['policyError']}"
+            )
+        theirs = self.state.applied.current().policy
+        if theirs.root.plain() != policy.root.plain():
+            self.reporter.warning(
+                "the watcher's policy differs from yours, and is the one in force",
+                **_difference(policy, theirs),
+            )
+        return reply
+
+    def require_watchers_engine(self) -> None:
+        """Two engines on one state folder would each run a sandbox on the same storage."""
+        theirs, ours = (
+            (watcher_status(self.state) or {}).get("engine"),
+            self.reconciler.context.engine.address,
+        )
+        if theirs not in (None, ours):
+            raise StateError(
+                f"the watcher uses the engine at {theirs}, not {ours}; set DOCKER_HOST to the same"
+            )
+
+    def close(self) -> None:
+        self.reconciler.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _difference(ours: Policy, theirs: Policy) -> dict[str, str]:
+    if not (ours.path and theirs.path and os.path.realpath(ours.path) == os.path.realpath(theirs.path)):
+        return {"its policy": theirs.path or "given in code"}
+
+    def variables(policy: Policy) -> set[tuple[str, str]]:
+        defaults = ((n.source.variable, n) for _, n in policy.root.leaves() if not n.source.template)
+        return {*policy.variables.items(), *((name, str(node.value)) for name, node in defaults if name)}
+
+    names = sorted({name for name, _ in variables(ours) ^ variables(theirs)})
+    return {
+        "variables that differ": ", ".join(names),
+        "fix": "restart the watcher with yours, or put them in .env",
+    }

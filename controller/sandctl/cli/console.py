@@ -1,0 +1,119 @@
+"""All that the command line prints. Results go to stdout; everything else to stderr."""
+
+import json
+import sys
+import threading
+import time
+from typing import Any
+
+import typer
+
+from sandctl.text import printable
+
+_PROGRESS_EVERY = 2.0
+# The plan that follows says the same, better.
+_LEFT_TO_THE_REPORT = ("applied",)
+
+
+def styled(text: str, colour: str | None = None, *, dim: bool = False, width: int = 0) -> str:
+    """The only way in for text: what came from a file or a sandbox can't act on the terminal."""
+    plain = printable(text).ljust(width)
+    return typer.style(plain, fg=colour, dim=dim or None) if colour or dim else plain
+
+
+def out(*parts: str) -> None:
+    """`parts` have been through `styled`."""
+    typer.echo("".join(parts).rstrip())
+
+
+def say(text: str) -> None:
+    out(styled(text))
+
+
+def emit(value: Any) -> None:
+    typer.echo(json.dumps(value, indent=2))
+
+
+def tell(label: str, colour: str, text: str) -> None:
+    typer.echo(styled(f"{label}: ", colour) + styled(text), err=True)
+
+
+def table(header: list[str], rows: list[list[tuple[str, str | None]]]) -> None:
+    """Cells are text and colour. Nothing is cut or wrapped, so that names can be copied."""
+    widths = [max(len(printable(cell[0])) for cell in column) + 2 for column in zip(*rows, strict=True)]
+    widths = [max(width, len(title) + 2) for width, title in zip(widths, header, strict=True)]
+    out(*(styled(title, dim=True, width=width) for title, width in zip(header, widths, strict=True)))
+    for row in rows:
+        out(*(styled(text, colour, width=width) for (text, colour), width in zip(row, widths, strict=True)))
+
+
+def confirm(question: str, force: bool) -> None:
+    if force:
+        return
+    if not sys.stdin.isatty():
+        tell("error", "red", f"{question} There is no terminal to ask on; pass --force.")
+        raise typer.Exit(2)
+    if not typer.confirm(printable(question), err=True):
+        tell("note", "cyan", "nothing was changed")
+        raise typer.Exit(1)
+
+
+class ConsoleReporter:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._lines: dict[str, str] = {}
+        self._last_said: dict[str, float] = {}
+        self._status: Any = None
+
+    def info(self, event: str, **fields: Any) -> None:
+        if event not in _LEFT_TO_THE_REPORT:
+            self._tell("note", "cyan", event, fields)
+
+    def warning(self, event: str, **fields: Any) -> None:
+        self._tell("warning", "yellow", event, fields)
+
+    def error(self, event: str, **fields: Any) -> None:
+        self._tell("error", "red", event, fields)
+
+    def _tell(self, label: str, colour: str, event: str, fields: dict[str, Any]) -> None:
+        cause = fields.pop("error", None)
+        details = "; ".join(f"{name}: {value}" for name, value in fields.items())
+        with self._lock:
+            self._clear()
+            tell(
+                label, colour, event + (f" ({details})" if details else "") + (f": {cause}" if cause else "")
+            )
+
+    def progress(self, subject: str, text: str | None) -> None:
+        with self._lock:
+            if text is None:
+                self._lines.pop(subject, None)
+            else:
+                self._lines[subject] = printable(f"{subject}: {text}" if text else subject)
+            if sys.stderr.isatty():
+                self._show()
+            elif (
+                text is not None
+                and time.monotonic() > self._last_said.get(subject, float("-inf")) + _PROGRESS_EVERY
+            ):
+                self._last_said[subject] = time.monotonic()
+                typer.echo(self._lines[subject], err=True)
+
+    def _show(self) -> None:
+        from rich.console import Console
+        from rich.text import Text
+
+        if not self._lines:
+            self._clear()
+            return
+        console = self._status.console if self._status else Console(stderr=True)
+        lines = Text("\n".join(line[: console.width - 3] for line in list(self._lines.values())[:8]))
+        if self._status is None:
+            self._status = console.status(lines)
+            self._status.start()
+        self._status.update(lines)
+
+    def _clear(self) -> None:
+        if self._status is not None:
+            self._status.stop()
+            self._status = None

@@ -1,0 +1,147 @@
+"""Commands that compare the policy with the engine, and close the gap."""
+
+import signal
+import threading
+from enum import StrEnum
+from typing import Annotated, Any
+
+import typer
+
+from sandctl.cli import options
+from sandctl.cli.console import confirm, emit, say, tell
+from sandctl.cli.opening import find_source, open_for, open_to_use, warn_about
+from sandctl.cli.render_plan import idle_policy_note, show_plan
+from sandctl.reconcile.source import Location
+from sandctl_policy.errors import InvalidSelection, PolicyError
+from sandctl_policy.policy import Policy
+
+
+class LogFormat(StrEnum):
+    text = "text"
+    json = "json"
+
+
+def _show(report: dict[str, Any], unchanged: int, policy: Policy, as_json: bool) -> None:
+    note = idle_policy_note(policy)
+    if as_json:
+        emit(report)
+    elif report["actions"] or not note:
+        show_plan(report, unchanged)
+    if note:
+        tell("note", "cyan", note) if as_json else say(note)
+
+
+def _finish(report: dict[str, Any], policy: Policy, as_json: bool) -> None:
+    _show(report, report.pop("unchanged"), policy, as_json)
+    if any(action["outcome"] == "failed" for action in report["actions"]):
+        raise typer.Exit(1)
+
+
+def plan(
+    context: typer.Context,
+    config: options.Config = None,
+    exit_code: options.ExitCode = False,
+    as_json: options.Json = False,
+) -> None:
+    """Show what `reconcile` would do. Changes nothing.
+
+    Example: sandctl plan --exit-code
+    """
+    source = find_source(context, config)
+    policy = source.load()
+    warn_about(policy)
+    with open_for(source, Location.of(policy), writable=False) as controller:
+        found = controller.plan(policy).plan
+        if controller.state.is_new and (others := controller.reconciler.other_instances()):
+            tell("note", "cyan", f"this would be a new instance; others on this engine: {', '.join(others)}")
+    _show(found.to_json(), found.unchanged, policy, as_json)
+    if exit_code and found.actions:
+        raise typer.Exit(options.PENDING)
+
+
+def reconcile(
+    context: typer.Context,
+    config: options.Config = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show the plan.")] = False,
+    wait: Annotated[
+        bool, typer.Option("--wait", help="Stay until replaced containers have finished their work.")
+    ] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Make the containers match the policy, once.
+
+    Example: sandctl reconcile --wait
+    """
+    if dry_run:
+        plan(context, config, as_json=as_json)
+        return
+    source = find_source(context, config)
+    policy = source.load()
+    warn_about(policy)
+    with open_for(source, Location.of(policy), writable=True) as controller:
+        report = controller.reconcile(policy, wait=wait)
+    _finish(report, policy, as_json)
+
+
+def watch(
+    context: typer.Context,
+    config: options.Config = None,
+    log_format: Annotated[
+        LogFormat, typer.Option("--log-format", help="How to log, on stderr.")
+    ] = LogFormat.text,
+) -> None:
+    """Keep the containers matching the policy, until stopped. Sandboxes outlive it.
+
+    Example: sandctl watch --log-format json
+    """
+    from sandctl.api.controller import Controller
+    from sandctl.ledger.instance import Instance
+    from sandctl.watch.logs import LogReporter
+    from sandctl.watch.watcher import Watcher
+
+    source, reporter = find_source(context, config), LogReporter(log_format.value)
+    try:
+        policy = source.load()
+        location = Location.of(policy)
+        if note := idle_policy_note(policy):
+            reporter.warning("nothing to manage", fix=note)
+    except PolicyError:
+        # A restart while the file is broken must not end the upkeep of what is running.
+        location = source.locate()
+        if Instance.read(location.folder) is None:
+            raise
+    with Controller(source, location, reporter, writable=True) as controller:
+        watcher = Watcher(controller.reconciler, source)
+        # On a thread, since a handler can interrupt the very code that holds the locks that `stop` takes.
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: threading.Thread(target=watcher.stop).start())
+        watcher.run()
+
+
+def recreate(
+    context: typer.Context,
+    config: options.Config = None,
+    everything: Annotated[bool, typer.Option("--all", help="Every sandbox.")] = False,
+    agent: Annotated[
+        str | None, typer.Option("--agent", metavar="ID", help="All of an agent's sandboxes.")
+    ] = None,
+    session: options.Session = None,
+    user: options.User = None,
+    chat: options.Chat = None,
+    force: options.Force = False,
+    as_json: options.Json = False,
+) -> None:
+    """Replace containers with fresh ones. Files are kept, and running work finishes first.
+
+    Example: sandctl recreate --agent work --force
+    """
+    from sandctl.api.selection import Selection
+
+    selection = Selection(agent, session, user, chat)
+    if everything == (selection != Selection()):
+        raise InvalidSelection("say which: either --all, or --agent, --session or --user")
+    with open_to_use(context, config) as controller:
+        keys = controller.existing(selection)
+        if keys:
+            confirm(f"Recreate {', '.join(keys)}?", force)
+        _finish(controller.recreate(keys), controller.state.applied.current().policy, as_json)

@@ -1,0 +1,158 @@
+"""Commands that start, stop and remove sandboxes by hand, and build images."""
+
+from typing import Annotated
+
+import typer
+
+from sandctl.cli import options
+from sandctl.cli.console import ConsoleReporter, confirm, emit, say
+from sandctl.cli.opening import open_existing, open_to_use
+from sandctl.errors import SandboxNotFound
+from sandctl_policy.errors import InvalidSelection
+
+
+def _report(outcomes: dict[str, str], as_json: bool) -> None:
+    if as_json:
+        emit({"sandboxes": [{"key": key, "outcome": outcome} for key, outcome in outcomes.items()]})
+        return
+    for key, outcome in outcomes.items():
+        say(
+            f"{key}: {'busy; that happens when its running work ends (--now ends it)' if outcome == 'deferred' else outcome}"
+        )
+    if not outcomes:
+        say("No sandboxes.")
+
+
+def start(
+    context: typer.Context,
+    config: options.Config = None,
+    agent: options.Agent = None,
+    session: options.Session = None,
+    user: options.User = None,
+    chat: options.Chat = None,
+    as_json: options.Json = False,
+) -> None:
+    """Start a sandbox, creating it if need be. Counts as a use.
+
+    Example: sandctl start --agent work --session review
+    """
+    from sandctl.api.selection import Selection
+    from sandctl.reconcile import manual
+
+    with open_to_use(context, config) as controller:
+        key = Selection(agent, session, user, chat).key(controller.state.applied.current().targets)
+        manual.start(controller.reconciler, key)
+    _report({key: "running"}, as_json)
+
+
+def stop(
+    context: typer.Context,
+    config: options.Config = None,
+    agent: options.Agent = None,
+    session: options.Session = None,
+    user: options.User = None,
+    chat: options.Chat = None,
+    now: options.Now = False,
+    as_json: options.Json = False,
+) -> None:
+    """Stop a sandbox until its next use. Its files are kept.
+
+    Example: sandctl stop --agent work
+    """
+    from sandctl.api.selection import Selection
+    from sandctl.reconcile import manual
+
+    with open_existing(context, config, writable=True) as controller:
+        key = controller.known_key(Selection(agent, session, user, chat))
+        stopped = manual.stop(controller.reconciler, key, now=now)
+        controller.nudge()
+    _report({key: "stopped" if stopped else "deferred"}, as_json)
+
+
+def rm(
+    context: typer.Context,
+    config: options.Config = None,
+    agent: options.Agent = None,
+    session: options.Session = None,
+    user: Annotated[
+        str | None, typer.Option("--user", metavar="ID", help="A user; alone, all of theirs.")
+    ] = None,
+    chat: options.Chat = None,
+    purge: options.Purge = False,
+    now: options.Now = False,
+    force: options.Force = False,
+    as_json: options.Json = False,
+) -> None:
+    """Remove a sandbox's container until its next use. Its files are kept, unless --purge.
+
+    Example: sandctl rm --user alice --purge
+    """
+    from sandctl.api.selection import Selection
+    from sandctl.reconcile import manual
+
+    selection = Selection(agent, session, user, chat)
+    with open_existing(context, config, writable=True) as controller:
+        if user is None or chat is not None:
+            keys = [controller.known_key(selection)]
+        elif not (keys := controller.known_keys(selection, shelved=purge)):
+            raise SandboxNotFound(f"user {user} has no sandbox")
+        confirm(f"Remove {', '.join(keys)}{', and delete the private storage' if purge else ''}?", force)
+        gone = {key: manual.remove(controller.reconciler, key, purge=purge, now=now) for key in keys}
+        controller.nudge()
+    _report({key: ("purged" if purge else "removed") if gone[key] else "deferred" for key in keys}, as_json)
+
+
+def down(
+    context: typer.Context,
+    config: options.Config = None,
+    purge: options.Purge = False,
+    now: options.Now = False,
+    force: options.Force = False,
+    as_json: options.Json = False,
+) -> None:
+    """Remove all of this instance's containers. Running work gets revokeTimeout to finish.
+
+    Example: sandctl down --purge --force
+    """
+    from sandctl.reconcile import manual
+    from sandctl.watch.control import watcher_status
+
+    with open_existing(context, config, writable=True) as controller:
+        state, keys = controller.state, []
+        if state.applied.find() is not None:
+            storage = ", and delete all private storage" if purge else ""
+            confirm(f"Remove every container of instance {state.instance.name}{storage}?", force)
+            keys = manual.down(controller.reconciler, purge=purge, now=now)
+            if watcher_status(state) is not None:
+                controller.reporter.info(
+                    "the watcher still runs; a sandbox comes back on `sandctl start` or its next use"
+                )
+    _report(dict.fromkeys(keys, "purged" if purge else "removed"), as_json)
+
+
+def build(
+    name: Annotated[str, typer.Argument(help="The recipe, such as base.")],
+    tag: Annotated[str | None, typer.Option("--tag", "-t", help="Default: sandctl-NAME:latest.")] = None,
+    config: options.Config = None,
+    as_json: options.Json = False,
+) -> None:
+    """Build one of sandctl's images. Sandboxes that use it follow at the next reconcile.
+
+    Example: sandctl images build base
+    """
+    from contextlib import closing
+
+    from sandctl.engine import connect
+    from sandctl.reconcile.images import build_recipe, recipes
+    from sandctl_policy.schema.forms import canonical
+
+    if name not in recipes():
+        raise InvalidSelection(f"there is no recipe {name}; choose one of: {', '.join(recipes())}")
+    try:
+        tag = canonical("image", tag or f"sandctl-{name}:latest")
+    except ValueError as error:
+        raise InvalidSelection(f"--tag: {error}") from None
+    with closing(connect()) as engine:
+        build_recipe(engine, ConsoleReporter(), name, tag)
+        image_id = engine.image_id(tag)
+    emit({"image": tag, "id": image_id}) if as_json else say(f"Built {tag} ({image_id}).")

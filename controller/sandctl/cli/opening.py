@@ -1,0 +1,70 @@
+"""From the `--config` flag to a policy, or to its instance."""
+
+import os
+from typing import TYPE_CHECKING
+
+import typer
+
+from sandctl.cli.console import ConsoleReporter, tell
+from sandctl.ledger.instance import Instance
+from sandctl.reconcile.source import Location, PolicySource
+from sandctl_policy.consistency import advice
+from sandctl_policy.errors import PolicyError
+from sandctl_policy.policy import Policy
+from sandctl_policy.reading.discovery import find_policy
+from sandctl_policy.tree import Source
+from sandctl_policy.trust import UntrustedPolicy
+
+if TYPE_CHECKING:
+    from sandctl.api.controller import Controller
+
+NO_POLICY = "no policy file was found; run `sandctl init` to write one, or name one with --config"
+
+
+def find_source(context: typer.Context, config: str | None, *, required: bool = True) -> PolicySource:
+    """With no file, and none `required`, it stands for the instance that the library makes by default."""
+    path = find_policy(config or context.find_root().params.get("config"), os.environ)
+    if path is None and required:
+        raise PolicyError.at(Source(), NO_POLICY)
+    return PolicySource(path or {})
+
+
+def warn_about(policy: Policy) -> None:
+    for warning in advice(policy):
+        tell("warning", "yellow", str(warning))
+
+
+def load_to_show(source: PolicySource) -> Policy:
+    policy = source.load_untrusted()
+    try:
+        source.require_trust(policy.files)
+    except UntrustedPolicy as error:
+        tell("warning", "yellow", f"not in force: {error}")
+    return policy
+
+
+def open_for(source: PolicySource, location: Location, *, writable: bool) -> "Controller":
+    from sandctl.api.controller import Controller
+
+    controller = Controller(source, location, ConsoleReporter(), writable=writable)
+    controller.require_watchers_engine()
+    return controller
+
+
+def open_existing(context: typer.Context, config: str | None, *, writable: bool) -> "Controller":
+    """Needs no variables, nor even a sound file, where the instance exists. Makes none where it doesn't."""
+    source = find_source(context, config, required=False)
+    location = source.locate()
+    return open_for(source, location, writable=writable and Instance.read(location.folder) is not None)
+
+
+def open_to_use(context: typer.Context, config: str | None) -> "Controller":
+    """Brings the applied policy up to date with the file, and makes the instance if need be."""
+    source = find_source(context, config, required=False)
+    location = source.locate()
+    if Instance.read(location.folder) is None:
+        find_source(context, config).load()
+    controller = open_for(source, location, writable=True)
+    if source.path is not None:
+        controller.refresh()
+    return controller

@@ -1,0 +1,157 @@
+"""Commands that report on an instance. They change nothing, and need no variables."""
+
+import time
+from collections import Counter
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from sandctl.cli import options
+from sandctl.cli.console import emit, out, say, styled, table
+from sandctl.cli.opening import NO_POLICY, open_existing
+from sandctl.cli.render_plan import idle_policy_note
+from sandctl.errors import EngineError
+from sandctl_policy.tree import short_path
+from sandctl_policy.units import format_age
+
+if TYPE_CHECKING:
+    from sandctl.api.controller import Controller
+    from sandctl.reconcile.listing import SandboxInfo
+
+_COLOURS = {"running": "green", "stale": "yellow", "draining": "yellow", "waiting": "yellow", "failed": "red"}
+
+
+def list_(
+    context: typer.Context,
+    config: options.Config = None,
+    agent: Annotated[str | None, typer.Option("--agent", metavar="ID", help="Only this agent's.")] = None,
+    session: options.Session = None,
+    user: Annotated[str | None, typer.Option("--user", metavar="ID", help="Only this user's.")] = None,
+    chat: options.Chat = None,
+    as_json: options.Json = False,
+) -> None:
+    """List sandboxes, and whether each matches the policy.
+
+    Example: sandctl list --json
+    """
+    from sandctl.api.selection import Selection
+
+    with open_existing(context, config, writable=False) as controller:
+        targets = controller.view()
+        found = controller.list(Selection(agent, session, user, chat), targets)
+    if as_json:
+        emit({"containers": [info.to_json() for info in found], "browsers": []})
+    elif not found:
+        hint = "`sandctl reconcile` creates those that the policy declares."
+        say(
+            f"No sandboxes. {idle_policy_note(targets.policy) or hint}"
+            if controller.source.path
+            else f"No sandboxes, and {NO_POLICY}."
+        )
+    else:
+        table(
+            ["NAME", "STATE", "IMAGE", "MATCHES", "AGE", "IDLE", "SESSION OR AGENT"],
+            [_row(info) for info in found],
+        )
+        _reasons(found)
+
+
+def _row(info: "SandboxInfo") -> list[tuple[str, str | None]]:
+    differs = [
+        name for name, same in (("image", info.image_matches), ("config", info.config_matches)) if not same
+    ]
+    age, idle = (format_age(time.time() - at) if at else "-" for at in (info.created_at, info.last_used_at))
+    matches = (
+        (f"no: {', '.join(differs)}", "yellow") if differs else ("yes" if info.created_at else "-", None)
+    )
+    plain = [(text, None) for text in (age, "busy" if info.busy else idle, info.key)]
+    return [(info.name, None), (info.state, _COLOURS.get(info.state)), (info.image, None), matches, *plain]
+
+
+def _reasons(found: "list[SandboxInfo]") -> None:
+    if troubled := [info for info in found if info.state in _COLOURS and info.state != "running"]:
+        out()
+    for info in troubled:
+        out(styled(f"{info.key} is "), styled(info.state, _COLOURS[info.state]), styled(f": {info.reason}"))
+
+
+def status(context: typer.Context, config: options.Config = None, as_json: options.Json = False) -> None:
+    """Show the instance's health. Exits with 1 where something has failed or can't be reached.
+
+    Example: sandctl status
+    """
+    with open_existing(context, config, writable=False) as controller:
+        report, found = _status(controller)
+    if as_json:
+        emit(report)
+    else:
+        _show_status(report)
+        _reasons(found)
+    if report["health"] == "degraded":
+        raise typer.Exit(1)
+
+
+def _status(controller: "Controller") -> "tuple[dict[str, Any], list[SandboxInfo]]":
+    from sandctl.reconcile.listing import sandboxes
+    from sandctl.watch.control import watcher_status
+
+    state, targets = controller.state, controller.view()
+    applied, watcher = state.applied.find(), watcher_status(state)
+    found, pending, engine_error = [], None, None
+    try:
+        survey = controller.reconciler.survey(targets)
+        found, pending = sandboxes(survey), len(survey.plan.actions)
+    except EngineError as error:
+        engine_error = str(error)
+    policy_error = controller.policy_error or (watcher or {}).get("policyError")
+    failed = any(info.failing for info in found)
+    degraded = engine_error or policy_error or failed or (watcher or {}).get("error")
+    report = {
+        "health": "degraded" if degraded else "pending" if pending else "converged",
+        "instance": {
+            "name": state.instance.name,
+            "id": None if state.is_new else state.instance.id,
+            "stateDir": state.folder,
+        },
+        "policy": {
+            "file": controller.source.path,
+            "revision": applied and applied.revision,
+            "error": policy_error,
+        },
+        "engine": {"address": controller.reconciler.context.engine.address, "error": engine_error},
+        "watcher": watcher,
+        "sandboxes": dict(Counter(info.state for info in found)),
+        "pending": pending,
+        "note": idle_policy_note(targets.policy) if controller.source.path or applied else NO_POLICY,
+    }
+    return report, found
+
+
+def _show_status(report: dict[str, Any]) -> None:
+    def line(label: str, text: str, problem: str | None = None) -> None:
+        out(styled(label, width=11), styled(text))
+        if problem:
+            out(styled(" " * 11 + problem.replace("\n", "\n" + " " * 11), "red"))
+
+    instance, policy, engine, watcher = (report[name] for name in ("instance", "policy", "engine", "watcher"))
+    line(
+        "health",
+        report["health"]
+        + (f": {report['pending']} action(s); see `sandctl plan`" if report["pending"] else ""),
+    )
+    line(
+        "instance", f"{instance['name']} ({instance['id'] or 'not started'}), state in {instance['stateDir']}"
+    )
+    revision = f"revision {policy['revision']} is applied" if policy["revision"] else "never applied"
+    line("policy", f"{short_path(policy['file'] or '(no file)')}; {revision}", policy["error"])
+    line("engine", engine["address"], engine["error"])
+    if watcher is None:
+        line("watcher", "not running; `sandctl watch` follows edits by itself")
+    else:
+        line(
+            "watcher", f"running, pid {watcher.get('pid')}", None if engine["error"] else watcher.get("error")
+        )
+    counts = ", ".join(f"{count} {state}" for state, count in report["sandboxes"].items())
+    line("sandboxes", "unknown" if engine["error"] else counts or "none")
+    if report["note"]:
+        say(report["note"])

@@ -1,0 +1,144 @@
+"""Carries out one action. It decides nothing, beyond checking that no work has started meanwhile."""
+
+from contextlib import suppress
+
+from sandctl.engine.protocol import Container
+from sandctl.errors import ContainerGone, EngineError, EngineUnavailable, SandboxBusy
+from sandctl.ledger.applied import Applied
+from sandctl.ledger.records import Retirement
+from sandctl.reconcile import capacity, folders
+from sandctl.reconcile.actions import Action, Create, Prune, Purge, Recreate, Start, Stop, Update
+from sandctl.reconcile.context import Context
+from sandctl.reconcile.desired import Blueprint
+from sandctl.reconcile.launch import Launcher, require_limits
+
+_CRASH_MARGIN = 1.0
+
+
+class Applier:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._engine = context.engine
+        self._state = context.state
+        self._launcher = Launcher(context)
+
+    def apply(self, applied: Applied, action: Action, *, evict: bool = False) -> None:
+        """Raises SandboxBusy where work has started since the plan was made."""
+        match action:
+            case Create():
+                with capacity.seat(self._context, applied, action.key, evict=evict):
+                    self._serve(
+                        action.key,
+                        action.blueprint,
+                        self._launcher.launch(applied, action.key, action.blueprint),
+                    )
+            case Recreate():
+                with capacity.seat(self._context, applied, action.key, evict=evict):
+                    self._recreate(applied, action)
+            case Start():
+                with capacity.seat(self._context, applied, action.key, evict=evict):
+                    self._start(applied, action)
+            case Update():
+                self._update(action)
+            case Stop():
+                with self._context.work.quiet(action.container) as idle:
+                    _require(idle)
+                    self._engine.stop(action.container)
+            case Prune():
+                _require(all([self.remove(c, action.deadline, action.reason) for c in action.containers]))  # noqa: C419
+            case Purge():
+                self._state.slots.purge(self._state.slot(action.key))
+
+    def remove(self, container: Container, deadline: float | None, reason: str) -> bool:
+        """False where running work keeps it."""
+        now = self._context.clock.now()
+        with self._context.work.quiet(container) as idle:
+            if not idle:
+                if deadline is None or now < deadline:
+                    return False
+                # Stored first, so that the work that this ends can say why.
+                self._state.ledger.retire(container.id, Retirement(deadline, False, reason), now)
+            self._engine.remove(container.id)
+            self._state.locks.lease(container.id).delete()
+        return True
+
+    def _serve(self, key: str, blueprint: Blueprint, container: Container) -> None:
+        try:
+            self._engine.promote(container)
+        except EngineUnavailable:
+            raise
+        except EngineError:
+            self._engine.remove(container.id)
+            raise
+        ledger, record = self._state.ledger, self._state.ledger.record(key)
+        first = record.first_served if record else None
+        ledger.change(key, settings=blueprint.live, first_served=first or self._context.clock.now())
+        self._state.slots.unshelve(self._state.slot(key))
+
+    def _recreate(self, applied: Applied, action: Recreate) -> None:
+        old, key = action.predecessor, action.key
+        if not action.revokes:
+            self._switch(action, self._launcher.launch(applied, key, action.blueprint))
+            self.remove(old, None, action.reason)
+            return
+        self.demote(old)
+        try:
+            try:
+                successor = self._launcher.launch(applied, key, action.blueprint)
+            except folders.UnderWritableMount:
+                # The writer may be the predecessor, as when a workspace is narrowed to a subfolder.
+                if not self.remove(old, None, action.reason):
+                    raise
+                successor = self._launcher.launch(applied, key, action.blueprint)
+            self._serve(key, action.blueprint, successor)
+        finally:
+            self.remove(old, None, action.reason)
+
+    def demote(self, container: Container) -> None:
+        with suppress(ContainerGone):
+            self._engine.demote(container)
+
+    def _switch(self, action: Recreate, successor: Container) -> None:
+        old = action.predecessor
+        self.demote(old)
+        try:
+            self._serve(action.key, action.blueprint, successor)
+        except EngineError:
+            with suppress(EngineError):
+                self._engine.promote(old)
+            raise
+        now = self._context.clock.now()
+        deadline = None if action.patience is None else now + action.patience
+        self._state.ledger.retire(old.id, Retirement(deadline, False, action.reason), now)
+
+    def _start(self, applied: Applied, action: Start) -> None:
+        if action.container.status == "stopped":
+            folders.check_sources(self._context, applied.policy, action.blueprint)
+        self._engine.start(action.container)
+        watch = 0 if action.crashed_after is None else action.crashed_after + _CRASH_MARGIN
+        self._launcher.require_running_for(applied.policy, action.container, watch)
+
+    def _update(self, action: Update) -> None:
+        if (container := action.container) is not None:
+            try:
+                if action.lowers_limits:
+                    with self._context.work.quiet(container) as idle:
+                        _require(idle)
+                        self._engine.update(container.id, action.blueprint.spec.limits)
+                else:
+                    self._engine.update(container.id, action.blueprint.spec.limits)
+            except (EngineUnavailable, ContainerGone):
+                raise
+            except EngineError as error:
+                raise CannotUpdate(str(error)) from None
+            require_limits(self._engine.inspect(container.id), action.blueprint)
+        self._state.ledger.change(action.key, settings=action.blueprint.live)
+
+
+class CannotUpdate(EngineError):
+    """The engine refused to change limits in place, as for less memory than is in use."""
+
+
+def _require(idle: bool) -> None:
+    if not idle:
+        raise SandboxBusy("work has started in it")

@@ -1,0 +1,70 @@
+"""Holds `maxContainers` across processes. The plan decides who should run; this has the last word."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from sandctl.engine.protocol import Container
+from sandctl.errors import TooManySandboxes
+from sandctl.ledger.applied import Applied
+from sandctl.ledger.records import Record
+from sandctl.reconcile import labels
+from sandctl.reconcile.context import Context
+
+
+@contextmanager
+def seat(context: Context, applied: Applied, key: str, *, evict: bool) -> Iterator[None]:
+    """Counts the sandbox as running for the length of the block, or raises TooManySandboxes."""
+    state, most = context.state, applied.policy.controller["maxContainers"]
+    place = state.locks.seat(state.slot(key))
+    try:
+        with state.locks.admission():
+            # Whatever runs has a record, so a short ledger needs no listing.
+            if state.ledger.count() > most:
+                _make_room(context, applied, key, most, evict)
+            place.acquire()
+        yield
+    finally:
+        place.release()
+
+
+def _make_room(context: Context, applied: Applied, key: str, most: int, evict: bool) -> None:
+    state = context.state
+    # Before the listing, so that a sandbox that finishes starting meanwhile is in one or the other.
+    seated = state.locks.seated()
+    running = {
+        container.labels[labels.KEY]: container
+        for container in context.engine.containers({labels.INSTANCE: state.instance.id})
+        if container.phase == "current" and container.status != "stopped"
+    }
+    records = state.ledger.records()
+    running = {k: c for k, c in running.items() if records.get(k, Record(k)).orphaned_at is None}
+    if key in running:
+        return
+    excess = len(seated | set(map(state.slot, running))) + 1 - most
+    idle_first = sorted(
+        (records[k] for k in running if k in records), key=lambda record: record.idle_since or 0
+    )
+    for record in idle_first if evict else []:
+        always_on = (
+            not applied.targets.refusal(record.key) and applied.targets.get(record.key).settings["alwaysOn"]
+        )
+        if excess > 0 and not always_on and _evict(context, record.key, running[record.key]):
+            excess -= 1
+    if excess > 0:
+        raise TooManySandboxes(
+            f"{most} sandboxes are running and none can give way; stop one, or raise controller.maxContainers"
+        )
+
+
+def _evict(context: Context, key: str, container: Container) -> bool:
+    lock = context.state.locks.sandbox(context.state.slot(key))
+    try:
+        with context.work.quiet(container) as idle:
+            if not idle or not lock.acquire(wait=False):
+                return False
+            context.state.ledger.change(key, hold="evicted")
+            context.engine.stop(container)
+    finally:
+        lock.release()
+    context.reporter.info("evicted", sandbox=key)
+    return True

@@ -1,0 +1,173 @@
+"""Brings one sandbox into line. Under its lock it is observed and planned afresh, so that whatever
+was planned outside the lock is only a hint, and two processes never act twice.
+"""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+from sandctl.errors import (
+    ContainerGone,
+    EngineUnavailable,
+    SandboxBusy,
+    SandboxFailed,
+    TooManySandboxes,
+    describe,
+)
+from sandctl.ledger.applied import Applied
+from sandctl.ledger.records import Failure, Record
+from sandctl.ledger.slots import delete_tree
+from sandctl.reconcile.actions import Action, Create, Decision, Discard, Intent, Prune, Recreate
+from sandctl.reconcile.apply import Applier, CannotUpdate
+from sandctl.reconcile.context import Abandoned, Context
+from sandctl.reconcile.images import Images
+from sandctl.reconcile.jobs import step_aside
+from sandctl.reconcile.observe import Observer
+from sandctl.reconcile.planner import plan_one
+from sandctl.reconcile.snapshot import Found
+from sandctl_policy.errors import SandctlError
+
+_FIRST_BACKOFF, _LONGEST_BACKOFF = 1.0, 300.0
+_MOST_ROUNDS = 8
+
+
+@dataclass
+class Result:
+    """`error` is what stopped it, with secrets taken out of `message`."""
+
+    done: list[Action] = field(default_factory=list)
+    error: Exception | None = None
+    message: str = ""
+
+
+class Converger:
+    def __init__(self, context: Context, observer: Observer) -> None:
+        self._context = context
+        self._state = context.state
+        self._observer = observer
+        self._images = Images(context)
+        self.applier = Applier(context)
+
+    @contextmanager
+    def locked(self, key: str) -> Iterator[None]:
+        lock = self._state.locks.sandbox(self._state.slot(key))
+        try:
+            if not lock.acquire(wait=False):
+                step_aside()
+                lock.acquire()
+            yield
+        finally:
+            lock.release()
+
+    def decide(self, key: str, intent: Intent) -> tuple[Applied, Found, Decision]:
+        """For the holder of the sandbox's lock, to whom any pending container is an abandoned one."""
+        applied = self._state.applied.current()
+        snapshot = self._observer.one(applied.targets, key)
+        found = replace(snapshot.sandboxes[key], changing=False)
+        snapshot = replace(snapshot, sandboxes={key: found})
+        return applied, found, plan_one(applied.targets, snapshot, self._context.clock.now(), key, intent)
+
+    def keep_books(self, decision: Decision) -> None:
+        ledger, notes = self._state.ledger, dict(decision.notes)
+        if notes:
+            ledger.add(decision.key, claimed=notes.pop("claimed", False))
+        if notes:
+            ledger.change(decision.key, **notes)
+        for container_id, retirement in decision.retire.items():
+            ledger.retire(container_id, retirement, self._context.clock.now())
+
+    def converge(self, key: str, intent: Intent) -> Result:
+        with self.locked(key):
+            return self.converge_locked(key, intent)
+
+    def converge_locked(self, key: str, intent: Intent) -> Result:
+        result = Result()
+        for _ in range(_MOST_ROUNDS):
+            decision = None
+            try:
+                self._context.check_open()
+                applied, found, decision = self.decide(key, intent)
+                self.keep_books(decision)
+                result.error = None
+                if self._round(applied, found, decision, intent, result):
+                    break
+            except CannotUpdate as error:
+                intent, result.error = replace(intent, renew=True), error
+            except (SandboxBusy, ContainerGone, Abandoned) as error:
+                # The world moved between looking and acting: look again.
+                result.error = error
+            except (SandctlError, OSError) as error:
+                result.error = error
+                if decision is not None and not isinstance(error, TooManySandboxes | EngineUnavailable):
+                    self._note_failure(applied, decision, error)
+                break
+        if result.error is not None:
+            result.message = self._state.applied.current().policy.redact(describe(result.error))
+        return result
+
+    def _round(
+        self, applied: Applied, found: Found, decision: Decision, intent: Intent, result: Result
+    ) -> bool:
+        """False where the sandbox must be looked at again."""
+        due = [action for action in decision.actions if action.due <= self._context.clock.now()]
+        for action in due:
+            if isinstance(action, Create | Recreate) and action.blueprint.image_id is None:
+                if isinstance(action, Recreate) and action.revokes:
+                    self.applier.demote(action.predecessor)
+                self._images.obtain(action.blueprint.spec.image)
+                return False
+            self._apply(applied, action, result, evict=intent.use)
+            if isinstance(action, Prune) and (not isinstance(action, Discard) or _is_current(action, found)):
+                return False
+        if found.record and found.record.failure and due and len(due) == len(decision.actions):
+            self._state.ledger.change(decision.key, failure=None)
+        if decision.forget or (found.record is None and decision.blueprint is None and not found.containers):
+            self.forget(applied, found.record or Record(decision.key))
+        return True
+
+    def _apply(self, applied: Applied, action: Action, result: Result, *, evict: bool = False) -> None:
+        self.applier.apply(applied, action, evict=evict)
+        result.done.append(action)
+        fields = {"action": action.verb, "resource": action.resource, "reason": action.reason}
+        self._context.reporter.info("applied", sandbox=action.key, **fields)
+
+    def discard(self, action: Discard) -> Result:
+        """A retired container needs no lock but its own, so a slow successor can't keep it alive."""
+        result = Result()
+        try:
+            self._apply(self._state.applied.current(), action, result)
+        except SandboxBusy:
+            pass
+        except (SandctlError, OSError) as error:
+            result.error, result.message = error, describe(error)
+        return result
+
+    def forget(self, applied: Applied, record: Record) -> None:
+        """Drops all but the storage of a sandbox that has no container. The caller holds its lock."""
+        state = self._state
+        slot = state.slot(record.key)
+        state.slots.shelve(
+            slot, record.last_wanted or state.slots.shelved_since(slot) or self._context.clock.now()
+        )
+        if state.ledger.forget(record):
+            sockets = state.slots.sockets(slot, applied.policy.controller["ipcDir"])
+            if os.path.isdir(sockets):
+                delete_tree(sockets)
+            state.locks.seat(slot).delete()
+            state.locks.sandbox(slot).delete()
+
+    def _note_failure(self, applied: Applied, decision: Decision, error: Exception) -> None:
+        subject = decision.blueprint.subject if decision.blueprint else ""
+        before = (self._state.ledger.record(decision.key) or Record(decision.key)).failure
+        count = before.count + 1 if before and before.subject == subject else 1
+        retry_at = self._context.clock.now() + min(_FIRST_BACKOFF * 2 ** min(count - 1, 20), _LONGEST_BACKOFF)
+        given_up = isinstance(error, SandboxFailed) and error.attempts is not None and count >= error.attempts
+        message = applied.policy.redact(describe(error))
+        self._state.ledger.change(
+            decision.key, failure=Failure(subject, message, count, None if given_up else retry_at)
+        )
+
+
+def _is_current(action: Discard, found: Found) -> bool:
+    return found.current is not None and found.current.container in action.containers

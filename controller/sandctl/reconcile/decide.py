@@ -1,0 +1,364 @@
+"""What to do about one sandbox. Pure: it reads its arguments and returns a Decision."""
+
+from dataclasses import replace
+
+from sandctl.ledger.records import Failure, Record, Retirement
+from sandctl.reconcile.actions import (
+    Action,
+    Create,
+    Decision,
+    Discard,
+    Intent,
+    Prune,
+    Purge,
+    Recreate,
+    SandboxState,
+    Start,
+    Status,
+    Stop,
+    Update,
+)
+from sandctl.reconcile.desired import DAY, Blueprint, Want
+from sandctl.reconcile.drift import Drift, drift
+from sandctl.reconcile.snapshot import Found, Seen, Snapshot
+from sandctl_policy.changes import Change, compare
+from sandctl_policy.diff import grants
+from sandctl_policy.identity import Key
+from sandctl_policy.targets import Targets
+from sandctl_policy.units import format_duration
+
+NEVER = float("inf")
+# Nothing announces the end of another process's work, so whatever waits for that looks this often.
+POLL = 0.5
+_SHORT_RUN = 10.0
+_ENDED_BY_SIGNAL = (137, 143)
+_KEPT = "workspace kept"
+
+
+class Decider:
+    def __init__(
+        self, targets: Targets, snapshot: Snapshot, now: float, found: Found, want: Want, intent: Intent
+    ) -> None:
+        self._targets = targets
+        self._controller = targets.policy.controller
+        self._snapshot = snapshot
+        self._now = now
+        self._found = found
+        self._key = found.key
+        self._record = found.record or Record(found.key)
+        self._want = want
+        self._intent = intent
+        self._decision = Decision(found.key, Status("dormant", want.reason), want.blueprint, intent)
+
+    def decide(self) -> Decision:
+        decision, blueprint = self._decision, self._want.blueprint
+        if blueprint is None:
+            self._orphan()
+        else:
+            self._keep_books(blueprint)
+            self._leftovers(blueprint)
+            self._sandbox(blueprint)
+            decision.wake(self._want.until)
+        if not self._found.containers and (self._want.goal != "running" or blueprint is None):
+            self._storage()
+        if failure := self._failure():
+            retry_at = NEVER if failure.retry_at is None else failure.retry_at
+            decision.actions = [self._backed_off(action, retry_at) for action in decision.actions]
+        for action in decision.actions:
+            decision.wake(action.due if self._now < action.due < NEVER else None)
+        return decision
+
+    def _failure(self) -> Failure | None:
+        failure, blueprint = self._record.failure, self._want.blueprint
+        return failure if failure and failure.subject == (blueprint.subject if blueprint else "") else None
+
+    def _backed_off(self, action: Action, retry_at: float) -> Action:
+        if not self._intent.patient or isinstance(action, Discard):
+            return action
+        # Having given up on starting it is no reason never to stop or remove it.
+        brings_up = isinstance(action, Create | Recreate | Start) or (
+            isinstance(action, Update) and action.container
+        )
+        return replace(action, due=max(action.due, retry_at)) if brings_up or retry_at < NEVER else action
+
+    def _orphan(self) -> None:
+        decision, found = self._decision, self._found
+        if not found.containers:
+            decision.forget = found.record is not None
+            return
+        since = self._record.orphaned_at
+        if since is None:
+            since = decision.notes["orphaned_at"] = self._now
+        deadline = since + self._controller["rollout.revokeTimeout"]
+        grace = since + self._controller["rollout.removalGrace"] if self._intent.patient else 0
+        containers = tuple(seen.container for seen in found.containers)
+        reason = f"{self._want.reason}; {_KEPT}"
+        due = deadline if found.busy else grace
+        decision.actions.append(
+            Prune(
+                key=self._key,
+                reason=reason,
+                busy=found.busy,
+                due=due,
+                containers=containers,
+                deadline=deadline,
+            )
+        )
+        decision.status = Status("draining", self._want.reason, config_matches=False)
+        decision.wake(self._now + POLL if found.busy else None)
+
+    def _keep_books(self, blueprint: Blueprint) -> None:
+        record, notes = self._record, self._decision.notes
+        if self._found.record is None:
+            notes["claimed"] = not self._want.declared
+        if record.orphaned_at is not None:
+            notes["orphaned_at"] = None
+        if record.settings is None:
+            notes["settings"] = blueprint.live
+        if record.idle_since is None and self._found.current:
+            notes["first_served"] = self._now
+        # Work whose process is killed never reports its end, and must still count as use.
+        if self._found.busy:
+            stop_after = blueprint.target.settings["idleTimeout"] or DAY
+            self._decision.wake(self._now + (POLL if record.hold else min(max(stop_after / 4, POLL), 60)))
+            notes["last_used"] = self._now
+
+    def _leftovers(self, blueprint: Blueprint) -> None:
+        if not self._found.changing:
+            for seen in self._found.pending:
+                reason = "its set-up was interrupted"
+                self._decision.actions.append(
+                    Discard(key=self._key, reason=reason, containers=(seen.container,), deadline=0)
+                )
+        for seen in self._found.old:
+            self._drain(seen, self._retire(seen, drift(seen, blueprint, self._controller["ipcDir"])))
+
+    def _drain_timeout(self) -> float | None:
+        timeout = self._controller["rollout.drainTimeout"]
+        return None if timeout == "never" else float(timeout)
+
+    def _retire(self, seen: Seen, difference: Drift) -> Retirement:
+        """Its stored retirement, brought forward where the policy has since moved further from it."""
+        stored = seen.retirement
+        patience = self._controller["rollout.revokeTimeout"] if difference.revokes else self._drain_timeout()
+        if stored and not difference.fixed:
+            return stored
+        deadline = None if patience is None else self._now + patience
+        if stored and (stored.deadline or NEVER) <= (deadline or NEVER):
+            if stored.revoked or not difference.revokes:
+                return stored
+            deadline = stored.deadline
+        wanted = Retirement(deadline, difference.revokes, difference.summary() or "it was replaced")
+        self._decision.retire[seen.container.id] = wanted
+        return wanted
+
+    def _drain(self, seen: Seen, retirement: Retirement) -> None:
+        deadline = retirement.deadline
+        overdue = deadline is not None and self._now >= deadline
+        if seen.busy and not overdue:
+            self._decision.wake(min(self._now + POLL, deadline or NEVER))
+        # A revocation is seen through; an ordinary drain is left to take its time.
+        if overdue or not seen.busy or retirement.revoked:
+            due = deadline or 0 if seen.busy else 0
+            reason = f"{'revoked' if retirement.revoked else 'replaced'}: {retirement.reason}"
+            discard = Discard(
+                key=self._key,
+                reason=reason,
+                busy=seen.busy,
+                due=due,
+                containers=(seen.container,),
+                deadline=deadline,
+            )
+            self._decision.actions.append(discard)
+
+    def _sandbox(self, blueprint: Blueprint) -> None:
+        current, goal, reason = self._found.current, self._want.goal, self._want.reason
+        settings = self._record.settings
+        live = (
+            tuple(compare(settings, blueprint.live))
+            if settings is not None and settings != blueprint.live
+            else ()
+        )
+        waiting = goal == "running" and not self._intent.admitted
+        if waiting:
+            goal, reason = "held", f"maxContainers ({self._controller['maxContainers']}) is reached"
+        state: SandboxState = "waiting" if waiting else "dormant" if goal == "absent" else "stopped"
+        self._decision.status = Status(state, reason)
+        if current is None and goal == "running":
+            self._create(blueprint)
+        elif current is None:
+            self._decision.forget = (
+                goal == "absent" and not self._want.declared and not self._found.containers
+            )
+        else:
+            difference = drift(current, blueprint, self._controller["ipcDir"])
+            if goal == "running":
+                self._keep_running(blueprint, current, difference, live)
+            else:
+                self._put_away(blueprint, current, difference, goal, reason, live)
+            matches = {"image_matches": difference.image_matches, "config_matches": difference.config_matches}
+            self._decision.status = Status(
+                self._decision.status.state, self._decision.status.reason, **matches
+            )
+        if live and current is None:
+            self._decision.notes["settings"] = blueprint.live
+
+    def _create(self, blueprint: Blueprint) -> None:
+        reason = (
+            self._want.reason
+            if self._record.first_served is None
+            else f"has no container; {self._want.reason}"
+        )
+        changes = tuple(grants(blueprint.target))
+        self._decision.actions.append(
+            Create(key=self._key, reason=reason, changes=changes, blueprint=blueprint)
+        )
+        self._decision.status = self._not_up("has no container yet")
+
+    def _not_up(self, reason: str) -> Status:
+        failure = self._failure()
+        return (
+            Status("failed", failure.message)
+            if failure and not self._found.changing
+            else Status("starting", reason)
+        )
+
+    def _update(
+        self, blueprint: Blueprint, current: Seen, difference: Drift, live: tuple[Change, ...]
+    ) -> None:
+        if changes := (*difference.limits, *live):
+            container = current.container if difference.limits else None
+            reason = "limits differ" if difference.limits else "settings changed; container untouched"
+            update = Update(
+                key=self._key,
+                reason=reason,
+                busy=current.busy,
+                changes=changes,
+                blueprint=blueprint,
+                container=container,
+                lowers_limits=difference.lowers_limits,
+            )
+            self._decision.actions.append(update)
+
+    def _why_replace(self, blueprint: Blueprint, current: Seen, difference: Drift) -> str | None:
+        if difference.fixed or difference.damage:
+            return difference.summary()
+        if current.retirement:
+            return current.retirement.reason
+        if difference.limits and not self._snapshot.capabilities.updates_limits:
+            return "this engine can't change limits in place"
+        if difference.limits and difference.lowers_limits and current.busy:
+            return "lowering a limit in place could end running work"
+        if blueprint.spec.init and not self._found.initialised:
+            return "initCommand has not run yet"
+        return "asked for" if self._intent.renew else None
+
+    def _keep_running(
+        self, blueprint: Blueprint, current: Seen, difference: Drift, live: tuple[Change, ...]
+    ) -> None:
+        decision, container = self._decision, current.container
+        max_age = blueprint.target.settings["prune.maxAgeDays"] * DAY
+        expires_at = container.created_at + max_age if max_age else NEVER
+        cause = self._why_replace(blueprint, current, difference)
+        revoked = difference.revokes or current.retirement is not None
+        if cause or self._now > expires_at:
+            if revoked:
+                retirement = self._retire(current, difference)
+                # It goes on time even where its successor is slow, or is waiting its turn.
+                if self._now >= (retirement.deadline or NEVER):
+                    self._drain(current, retirement)
+                decision.wake(retirement.deadline if self._now < (retirement.deadline or 0) else None)
+            limits = tuple(
+                replace(change, forces_recreate=not difference.fixed) for change in difference.limits
+            )
+            recreate = Recreate(
+                key=self._key,
+                reason=cause or f"older than {format_duration(max_age)}",
+                busy=current.busy,
+                changes=(*difference.fixed, *limits, *live),
+                blueprint=blueprint,
+                predecessor=container,
+                revokes=revoked,
+                patience=self._drain_timeout() if cause else None,
+            )
+            decision.actions.append(recreate)
+            failure = self._failure()
+            stale = Status("stale", failure.message if failure else recreate.reason)
+            decision.status = (
+                stale if container.status == "running" and not revoked else self._not_up(recreate.reason)
+            )
+            return
+        decision.wake(expires_at if max_age else None)
+        self._update(blueprint, current, difference, live)
+        if container.status != "running":
+            self._start(blueprint, current)
+        elif difference.limits:
+            failure = self._failure()
+            decision.status = Status("stale", failure.message if failure else difference.summary())
+        else:
+            self._serving()
+
+    def _start(self, blueprint: Blueprint, current: Seen) -> None:
+        code, ran_for = (
+            (current.details.exit_code, current.details.ran_for) if current.details else (None, None)
+        )
+        reason = "paused" if current.container.status == "paused" else f"not running (exit code {code})"
+        crashed_after = (
+            ran_for if ran_for is not None and ran_for < _SHORT_RUN and code not in _ENDED_BY_SIGNAL else None
+        )
+        start = Start(
+            key=self._key,
+            reason=reason,
+            blueprint=blueprint,
+            container=current.container,
+            crashed_after=crashed_after,
+        )
+        self._decision.actions.append(start)
+        self._decision.status = self._not_up(reason)
+
+    def _serving(self) -> None:
+        decision = self._decision
+        if self._record.failure and not decision.actions:
+            decision.notes["failure"] = None
+        if any(seen.busy for seen in self._found.old):
+            decision.status = Status("draining", "running work is finishing on the old container")
+        elif self._record.hold in ("stopped", "removed"):
+            decision.status = Status("draining", f"to be {self._record.hold} when its running work ends")
+        else:
+            decision.status = Status("running", "")
+
+    def _put_away(
+        self,
+        blueprint: Blueprint,
+        current: Seen,
+        difference: Drift,
+        goal: str,
+        reason: str,
+        live: tuple[Change, ...],
+    ) -> None:
+        actions, container = self._decision.actions, current.container
+        cause = self._why_replace(blueprint, current, difference)
+        if goal == "absent" or (cause and (goal == "stopped" or self._intent.renew or current.retirement)):
+            reason = f"{reason}; {_KEPT}" if goal == "absent" else f"{reason}, and {cause}; {_KEPT}"
+            changes = () if goal == "absent" else difference.fixed
+            actions.append(Prune(key=self._key, reason=reason, changes=changes, containers=(container,)))
+            return
+        if container.status != "stopped":
+            actions.append(Stop(key=self._key, reason=reason, container=container))
+        self._update(blueprint, current, replace(difference, limits=()) if cause else difference, live)
+
+    def _storage(self) -> None:
+        """Private storage expires only once its sandbox has no container."""
+        parsed = Key.parse(self._key)
+        agent = self._targets.policy.agents.get(parsed.agent or "") if parsed else None
+        settings = agent.settings if agent else self._targets.policy.defaults
+        since = self._snapshot.shelved.get(self._key, self._record.last_wanted)
+        if not settings["prune.workspaceDays"] or since is None or not self._found.has_storage:
+            return
+        keep = settings["prune.workspaceDays"] * DAY
+        if self._now > since + keep:
+            self._decision.actions.append(
+                Purge(key=self._key, reason=f"idle for over {format_duration(keep)}")
+            )
+        else:
+            self._decision.wake(since + keep)

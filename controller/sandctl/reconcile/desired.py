@@ -1,0 +1,96 @@
+"""What each sandbox should be: a function of the policy, the ledger and the time."""
+
+import json
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from sandctl.ledger.records import Record
+from sandctl.reconcile.snapshot import Found, Snapshot
+from sandctl_policy.spec import ContainerSpec, Fields, config_hash, digest
+from sandctl_policy.targets import Target, Targets
+from sandctl_policy.units import format_duration
+
+HOUR, DAY = 3600, 86400
+Goal = Literal["running", "stopped", "held", "absent"]
+"""A `held` sandbox was stopped by hand: unlike an idle one, it is kept when it drifts."""
+
+
+@dataclass(frozen=True, eq=False)
+class Blueprint:
+    """A target as it comes out on this host, with its user and image id settled."""
+
+    target: Target
+    spec: ContainerSpec
+    fields: Fields
+    hash: str
+    live: Fields
+    image_id: str | None
+    subject: str
+
+    @classmethod
+    def of(cls, target: Target, snapshot: Snapshot) -> "Blueprint":
+        spec = target.spec
+        spec = replace(
+            spec, user=spec.user or snapshot.users[spec.workspace if spec.workspace_access == "rw" else None]
+        )
+        fields, image_id = spec.fields(snapshot.salt), snapshot.images[spec.image]
+        subject = digest(
+            snapshot.salt, json.dumps([fields, spec.image, image_id, spec.limits.fields(), spec.init])
+        )
+        return cls(
+            target, spec, fields, config_hash(fields), target.live_fields(snapshot.salt), image_id, subject
+        )
+
+
+@dataclass(frozen=True)
+class Want:
+    """With no `blueprint` the sandbox is no longer declared or allowed. `until` is when the goal next changes."""
+
+    blueprint: Blueprint | None
+    goal: Goal
+    reason: str
+    declared: bool = False
+    until: float | None = None
+
+
+class Wants:
+    def __init__(self, targets: Targets, snapshot: Snapshot, now: float) -> None:
+        self._targets = targets
+        self._snapshot = snapshot
+        self._now = now
+        self._blueprints: dict[Target, Blueprint] = {}
+
+    def of(self, found: Found) -> Want:
+        source = self._targets.declared.get(found.key)
+        if refusal := self._targets.refusal(found.key):
+            return Want(None, "absent", f"no longer declared: {refusal}")
+        # With no record the ledger was lost, and a container may well have been asked for.
+        if source is None and not (found.record.claimed if found.record else found.containers):
+            return Want(None, "absent", "no longer declared")
+        target = self._targets.get(found.key)
+        if target not in self._blueprints:
+            self._blueprints[target] = Blueprint.of(target, self._snapshot)
+        goal, reason, until = self._goal(found, target)
+        reason = reason or (f"declared at {source}" if source else "in use")
+        return Want(self._blueprints[target], goal, reason, source is not None, until)
+
+    def _goal(self, found: Found, target: Target) -> tuple[Goal, str, float | None]:
+        record, settings = found.record or Record(found.key), target.settings
+        if found.busy:
+            return "running", "", None
+        if record.hold == "removed":
+            return "absent", "removed by hand", None
+        if record.hold == "stopped":
+            return "held", "stopped by hand", None
+        if settings["alwaysOn"]:
+            return "running", "", None
+        since = self._now if record.idle_since is None else record.idle_since
+        prune_after, stop_after = settings["prune.idleHours"] * HOUR, settings["idleTimeout"]
+        prune_at, stop_at = (since + after if after else None for after in (prune_after, stop_after))
+        if prune_at is not None and self._now > prune_at:
+            return "absent", f"idle for over {format_duration(prune_after)}", None
+        if record.hold == "evicted":
+            return "stopped", "evicted at maxContainers", prune_at
+        if stop_at is not None and self._now > stop_at:
+            return "stopped", f"idle for over {format_duration(stop_after)}", prune_at
+        return "running", "", min(filter(None, (prune_at, stop_at)), default=None)

@@ -1,0 +1,86 @@
+"""How a container differs from its blueprint."""
+
+import os
+from dataclasses import dataclass
+
+from sandctl.engine.protocol import Container
+from sandctl.reconcile import labels
+from sandctl.reconcile.desired import Blueprint
+from sandctl.reconcile.snapshot import Seen
+from sandctl_policy.changes import Change, compare
+from sandctl_policy.spec import HOME, SOCKETS, Limits
+
+
+@dataclass(frozen=True)
+class Drift:
+    """`fixed` changes need a new container; `limits` can change in place."""
+
+    fixed: tuple[Change, ...]
+    limits: tuple[Change, ...]
+    lowers_limits: bool
+    damage: str | None
+
+    @property
+    def revokes(self) -> bool:
+        return any(change.access == "revokes" for change in self.fixed)
+
+    @property
+    def image_matches(self) -> bool:
+        return all(change.field != "docker.image" for change in self.fixed)
+
+    @property
+    def config_matches(self) -> bool:
+        return not self.limits and all(change.field == "docker.image" for change in self.fixed)
+
+    def summary(self) -> str:
+        fields = dict.fromkeys(change.field for change in (*self.fixed, *self.limits))
+        return f"{', '.join(fields)} changed" if fields else self.damage or ""
+
+
+def drift(seen: Seen, blueprint: Blueprint, ipc_root: str) -> Drift:
+    container = seen.container
+    fixed = [*_image_change(container, blueprint), *_socket_move(container, ipc_root)]
+    # The fields decide, not the hash, so that a new way of hashing recreates nothing.
+    if container.labels.get(labels.HASH) != blueprint.hash:
+        fixed += compare(labels.fields_of(container.labels), blueprint.fields, forces_recreate=True)
+    wanted = blueprint.spec.limits
+    live = seen.details.limits if seen.details else wanted
+    limits = compare(live.fields(), wanted.fields()) if live != wanted else []
+    names = {SOCKETS: "its socket folder", HOME: "its home folder"}
+    lost = [names.get(target, f"the folder mounted at {target}") for target in seen.lost]
+    return Drift(
+        tuple(fixed),
+        tuple(limits),
+        _lowers(live, wanted),
+        f"{lost[0]} was deleted or replaced" if lost else None,
+    )
+
+
+def _lowers(live: Limits, wanted: Limits) -> bool:
+    pairs = ((live.memory, wanted.memory), (live.swap, wanted.swap), (live.pids, wanted.pids))
+    return any(new > 0 and (old <= 0 or new < old) for old, new in pairs)
+
+
+def _image_change(container: Container, blueprint: Blueprint) -> list[Change]:
+    name, wanted = container.labels.get(labels.IMAGE, ""), blueprint.spec.image
+    # A tag that was deleted under a running container says nothing about what it should be.
+    if container.image_id == blueprint.image_id or (blueprint.image_id is None and name == wanted):
+        return []
+    old = f"{name} {short_id(container.image_id)}"
+    new = (
+        f"{wanted} {short_id(blueprint.image_id)}"
+        if blueprint.image_id
+        else f"{wanted} (not on the engine yet)"
+    )
+    return [Change("docker.image", old, new, forces_recreate=True)]
+
+
+def _socket_move(container: Container, ipc_root: str) -> list[Change]:
+    folders = labels.folders_of(container.labels)
+    roots = [os.path.dirname(os.path.dirname(folder.path)) for folder in folders if folder.target == SOCKETS]
+    moved = (root for root in roots if root != ipc_root)
+    return [Change("controller.ipcDir", root, ipc_root, forces_recreate=True) for root in moved]
+
+
+def short_id(image_id: str) -> str:
+    return image_id.removeprefix("sha256:")[:12]

@@ -1,0 +1,144 @@
+"""Makes the folders that a container mounts, and checks the user's own once more, links resolved."""
+
+import os
+import stat
+from contextlib import suppress
+
+from sandctl.errors import SandboxFailed, StateError
+from sandctl.ledger.disk import private_folder
+from sandctl.reconcile import labels
+from sandctl.reconcile.context import Context
+from sandctl.reconcile.desired import Blueprint
+from sandctl.reconcile.labels import Folder
+from sandctl_policy.paths import beneath, steps
+from sandctl_policy.policy import Policy
+from sandctl_policy.refusals import MountRules, host_mounts
+from sandctl_policy.spec import HOME, SOCKETS, ContainerSpec, Mount
+
+
+class UnderWritableMount(SandboxFailed):
+    """A source lies in a folder that a running container can write."""
+
+
+def check_sources(context: Context, policy: Policy, blueprint: Blueprint) -> None:
+    wanted = list(host_mounts(blueprint.target))
+    if not wanted:
+        return
+    known, address = context.state.registry.read(), context.engine.address
+    rules = MountRules(
+        policy, address.removeprefix("unix://") if address.startswith("unix://") else None, known.private
+    )
+    for found in wanted:
+        if fault := rules.fault(found):
+            raise SandboxFailed(str(fault))
+        path = found.mount.source
+        exposed = [step for step, _ in steps(path) if any(beneath(step, folder) for folder in known.writable)]
+        if link := next(filter(os.path.islink, exposed), None):
+            raise SandboxFailed(
+                f"can't mount {path}: {link} is a link that a sandbox could have made; mount its target instead"
+            )
+        if exposed:
+            _require_no_writer(context, path, exposed)
+
+
+def _require_no_writer(context: Context, path: str, exposed: list[str]) -> None:
+    """The policy in hand has no such writer, but a predecessor or another instance may."""
+    for container in context.engine.containers({labels.INSTANCE: None}):
+        writable = [folder.real for folder in labels.folders_of(container.labels) if folder.writable]
+        if container.status != "stopped" and any(
+            beneath(step, folder) for step in exposed for folder in writable
+        ):
+            raise UnderWritableMount(
+                f"can't mount {path} while {container.name} can write a folder above it, and so swap it for a link; "
+                "stop that container, or mount a folder outside it"
+            )
+
+
+def prepare(
+    context: Context, policy: Policy, key: str, blueprint: Blueprint
+) -> tuple[list[Mount], list[Folder]]:
+    state, spec = context.state, blueprint.spec
+    check_sources(context, policy, blueprint)
+    slot = state.slot(key)
+    storage = state.slots.claim(slot, key, blueprint.target.settings["workspaceRoot"]).storage
+    sockets = state.slots.sockets(slot, policy.controller["ipcDir"])
+    private = {_guarded(os.path.dirname(folder)) for folder in (storage, sockets)}
+    own = [Mount(os.path.join(private_folder(storage), "home"), HOME, True)]
+    if spec.workspace_access != "rw":
+        own.append(Mount(os.path.join(storage, "workspace"), spec.workdir, True))
+    for mount in own:
+        _give_to_user(private_folder(mount.source), spec)
+    os.chmod(private_folder(sockets), 0o755)
+    own.append(Mount(sockets, SOCKETS, False))
+    _check_host_paths(context, key, spec)
+
+    mounts, folders = [], []
+    for mount in (*own, *spec.host_mounts):
+        real = os.path.realpath(mount.source)
+        mounts.append(Mount(real, mount.target, mount.writable))
+        if os.path.isdir(real):
+            folders.append(
+                Folder(mount.target, mount.source, real, os.stat(real).st_ino, mount in own, mount.writable)
+            )
+    writable = {os.path.realpath(mount.source) for mount in spec.host_mounts if mount.writable}
+    state.registry.note_mounts(writable | {os.path.realpath(os.path.dirname(storage))}, private, policy.files)
+    return mounts, folders
+
+
+def _guarded(folder: str) -> str:
+    """What lies inside is open to the container's user, so this is what keeps the host's other users out."""
+    found = os.lstat(private_folder(folder))
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid():
+        raise StateError(f"{folder} is not a folder of yours; run sandctl as its owner, or move it away")
+    if found.st_mode & 0o077:
+        os.chmod(folder, 0o700)
+    return os.path.realpath(folder)
+
+
+def _ids(spec: ContainerSpec) -> tuple[int, int] | None:
+    """None for a user by name, whom only the image knows."""
+    user, _, group = (spec.user or "").partition(":")
+    return (int(user), int(group) if group.isdigit() else -1) if user.isdigit() else None
+
+
+def _give_to_user(folder: str, spec: ContainerSpec) -> None:
+    ids, owner = _ids(spec), os.stat(folder).st_uid
+    if ids is not None and ids[0] == owner:
+        return
+    if ids is None or os.geteuid() != 0:
+        os.chmod(folder, 0o777)
+        return
+    # The sandbox's files follow its user, or a change of user would lock it out of them.
+    for _, folders, files, descriptor in os.fwalk(folder):
+        for name in (*folders, *files):
+            with suppress(FileNotFoundError):
+                if os.stat(name, dir_fd=descriptor, follow_symlinks=False).st_uid == owner:
+                    os.chown(name, *ids, dir_fd=descriptor, follow_symlinks=False)
+    os.chown(folder, *ids)
+    os.chmod(folder, 0o755)
+
+
+def _check_host_paths(context: Context, key: str, spec: ContainerSpec) -> None:
+    for bind in spec.binds:
+        if not os.path.exists(source := Mount.parse(bind).source):
+            raise SandboxFailed(f"{source} does not exist; create it, or take it out of docker.binds")
+    if spec.seccomp not in (None, "unconfined") and spec.seccomp_content is None:
+        raise SandboxFailed(f"{spec.seccomp} does not exist; create it, or correct docker.seccompProfile")
+    if spec.workspace is None:
+        return
+    ids = _ids(spec)
+    with suppress(FileExistsError):
+        os.makedirs(spec.workspace)
+        if ids and os.geteuid() == 0:
+            os.chown(spec.workspace, *ids)
+        context.reporter.info("made an empty workspace", path=spec.workspace)
+    found = os.stat(spec.workspace)
+    if not stat.S_ISDIR(found.st_mode):
+        raise SandboxFailed(f"{spec.workspace} is not a folder; correct the agent's workspace")
+    if ids and spec.workspace_access == "rw":
+        bits = found.st_mode >> (6 if found.st_uid == ids[0] else 3 if found.st_gid == ids[1] else 0)
+        if not bits & 0o2:
+            fix = f"run `chown -R {spec.user}` on it, or set docker.user to its owner"
+            context.reporter.warning(
+                "the sandbox can't write its workspace", sandbox=key, path=spec.workspace, fix=fix
+            )

@@ -1,0 +1,62 @@
+"""What a container says about itself: enough to name a changed field with no ledger at all."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from functools import lru_cache
+from typing import Any
+
+from sandctl.ledger.instance import Instance
+from sandctl_policy.spec import Fields, config_hash
+
+INSTANCE = "sandctl.instance"
+INSTANCE_NAME = "sandctl.name"
+SLOT = "sandctl.slot"
+KEY = "sandctl.key"
+ROLE = "sandctl.role"
+HASH = "sandctl.hash"
+SPEC = "sandctl.spec"
+IMAGE = "sandctl.image"
+FOLDERS = "sandctl.folders"
+
+
+@dataclass(frozen=True)
+class Folder:
+    """A mounted folder. One that is deleted and made again has a new inode, and the container keeps the old."""
+
+    target: str
+    path: str
+    real: str
+    inode: int
+    own: bool
+    writable: bool
+
+
+def labels_for(
+    instance: Instance, slot: str, key: str, image: str, fields: Fields, folders: list[Folder]
+) -> dict[str, str]:
+    return {
+        INSTANCE: instance.id,
+        INSTANCE_NAME: instance.name,
+        SLOT: slot,
+        KEY: key,
+        ROLE: "sandbox",
+        HASH: config_hash(fields),
+        SPEC: json.dumps(fields, sort_keys=True),
+        IMAGE: image,
+        FOLDERS: json.dumps([asdict(folder) for folder in folders]),
+    }
+
+
+@lru_cache(maxsize=64)
+def _parsed(text: str) -> Any:
+    return json.loads(text)
+
+
+def fields_of(labels: Mapping[str, str]) -> Fields:
+    fields: Fields = _parsed(labels.get(SPEC, "{}"))
+    return fields
+
+
+def folders_of(labels: Mapping[str, str]) -> list[Folder]:
+    return [Folder(**entry) for entry in json.loads(labels.get(FOLDERS, "[]"))]

@@ -1,0 +1,135 @@
+"""Brings up a container that is fit to serve: made, started, alive, limited, and set up."""
+
+from contextlib import suppress
+
+from sandctl.engine.capture import capture
+from sandctl.engine.protocol import Container, Details, Request
+from sandctl.errors import EngineError, EngineUnavailable, SandboxFailed, SetupFailed
+from sandctl.ledger.applied import Applied
+from sandctl.reconcile import folders, labels
+from sandctl.reconcile.context import Abandoned, Context
+from sandctl.reconcile.desired import Blueprint
+from sandctl.reconcile.jobs import step_aside
+from sandctl.reconcile.obstacles import obstacles
+from sandctl_policy.changes import compare
+from sandctl_policy.identity import container_name
+from sandctl_policy.policy import Policy
+from sandctl_policy.units import format_duration
+
+_EXIT_ATTEMPTS = 5
+_PROBE_TIMEOUT = 30.0
+_EXIT_LAG = 2.0
+_SLOW = 1.0
+_SHOWN_LINES, _SHOWN_CHARACTERS = 15, 2000
+
+
+class Launcher:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._engine = context.engine
+        self._proven: set[str] = set()
+
+    def launch(self, applied: Applied, key: str, blueprint: Blueprint) -> Container:
+        """A pending container. Where this fails, none is left."""
+        state, spec = self._context.state, blueprint.spec
+        slot = state.slot(key)
+        mounts, mounted = folders.prepare(self._context, applied.policy, key, blueprint)
+        marks = labels.labels_for(state.instance, slot, key, spec.image, blueprint.fields, mounted)
+        container = self._engine.create(Request(container_name(spec.prefix, slot), marks, spec, mounts))
+        try:
+            self._engine.start(container)
+            self._require_alive(applied.policy, container, blueprint)
+            if spec.init and not state.slots.initialised(slot):
+                self._run(applied, key, blueprint, container, "initCommand", spec.init)
+                state.slots.set_initialised(slot, True)
+            if spec.setup:
+                self._run(applied, key, blueprint, container, "setupCommand", spec.setup)
+        except BaseException:
+            # If this fails too, the next pass finds it abandoned.
+            with suppress(EngineError):
+                self._engine.remove(container.id)
+            raise
+        return container
+
+    def _require_alive(self, policy: Policy, container: Container, blueprint: Blueprint) -> None:
+        # The engine reports an exit late, so a command is tried, but only once for a fleet of one spec.
+        if blueprint.subject not in self._proven:
+            try:
+                probe = capture(self._engine, container.id, ["sleep", "0"], _PROBE_TIMEOUT)
+                problem = None if probe.exit_code == 0 else probe.output
+            except EngineUnavailable:
+                raise
+            except EngineError as error:
+                problem = str(error)
+            if problem is not None:
+                self.require_running_for(policy, container, _EXIT_LAG)
+                raise SandboxFailed(
+                    f"the container can't run a command{_quoted(policy, problem)}", attempts=_EXIT_ATTEMPTS
+                )
+        require_limits(self.require_running_for(policy, container, 0), blueprint)
+        self._proven.add(blueprint.subject)
+
+    def require_running_for(self, policy: Policy, container: Container, seconds: float) -> Details:
+        clock = self._context.clock
+        until = clock.now() + seconds
+        while (details := self._engine.inspect(container.id)).exit_code is None:
+            if clock.now() >= until:
+                return details
+            step_aside()
+            self._context.check_open()
+            clock.sleep(0.1)
+        raise SandboxFailed(
+            f"the container exited at once, with code {details.exit_code}; the image needs a `sleep` program "
+            f"that runs under this user and these limits{_quoted(policy, self._engine.logs(container.id))}",
+            attempts=_EXIT_ATTEMPTS,
+        )
+
+    def _run(
+        self, applied: Applied, key: str, blueprint: Blueprint, container: Container, name: str, script: str
+    ) -> None:
+        policy, subject = applied.policy, f"{name} of {key}"
+        timeout = policy.controller["rollout.setupTimeout"]
+
+        def tick(elapsed: float) -> None:
+            self._context.check_open()
+            if elapsed > _SLOW:
+                step_aside()
+                self._context.reporter.progress(subject, f"running for {elapsed:.0f}s")
+            targets = self._context.state.applied.current().targets
+            if targets is not applied.targets and (
+                targets.refusal(key) or targets.get(key).spec != blueprint.target.spec
+            ):
+                raise Abandoned("the policy changed during set-up")
+
+        try:
+            result = capture(self._engine, container.id, ["sh", "-c", script], timeout, tick=tick)
+        finally:
+            self._context.reporter.progress(subject, None)
+        if result.exit_code == 0:
+            return
+        message = f"docker.{name} exited with code {result.exit_code}"
+        if result.timed_out:
+            message = f"docker.{name} was still running after {format_duration(timeout)} (controller.rollout.setupTimeout)"
+        elif result.exit_code is None:
+            message = f"the container was stopped while docker.{name} ran"
+        message += _quoted(policy, result.output)
+        if blocking := obstacles(blueprint.spec, script, result.output):
+            message += (
+                f"\nThese settings may be in its way: {'; '.join(blocking)}. "
+                "It is safer to build what it installs into the image, and keep them."
+            )
+        raise SetupFailed(message, result.exit_code, policy.redact(result.output))
+
+
+def require_limits(details: Details, blueprint: Blueprint) -> None:
+    """An engine may accept a limit and drop it, as where a cgroup controller is missing."""
+    if dropped := compare(details.limits.fields(), blueprint.spec.limits.fields()):
+        named = ", ".join(f"{change.field} (asked for {change.new}, got {change.old})" for change in dropped)
+        raise SandboxFailed(
+            f"the engine did not apply {named}; enable that cgroup controller for it", attempts=1
+        )
+
+
+def _quoted(policy: Policy, output: str) -> str:
+    lines = policy.redact(output)[-_SHOWN_CHARACTERS:].strip().splitlines()[-_SHOWN_LINES:]
+    return ":" + "".join(f"\n  | {line}" for line in lines) if lines else ""

@@ -1,0 +1,107 @@
+"""What people ask for by hand: start, stop and remove one sandbox, or take them all down."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from sandctl.errors import SandboxBusy, SandboxNotFound
+from sandctl.ledger.records import Hold, Record, Retirement
+from sandctl.reconcile.actions import Intent
+from sandctl.reconcile.converge import Result
+from sandctl.reconcile.decide import POLL
+from sandctl.reconcile.reconciler import Reconciler
+from sandctl.reconcile.snapshot import Found
+
+_REMOVALS_AT_ONCE = 4
+
+
+def _raise_from(result: Result) -> None:
+    if result.error is not None:
+        result.error.args = (result.message,)
+        raise result.error
+
+
+def _look(reconciler: Reconciler, key: str) -> Found:
+    return reconciler.observer.one(reconciler.state.applied.current().targets, key).sandboxes[key]
+
+
+def note_use(reconciler: Reconciler, key: str) -> None:
+    """Raises where the policy allows no such sandbox."""
+    targets = reconciler.state.applied.current().targets
+    targets.get(key)
+    reconciler.state.ledger.use(key, reconciler.context.clock.now(), claimed=key not in targets.declared)
+
+
+def start(reconciler: Reconciler, key: str, *, patient: bool = False) -> None:
+    """Counts as a use. Unless `patient`, a failure's backoff is ignored."""
+    note_use(reconciler, key)
+    _raise_from(reconciler.converger.converge(key, Intent(use=True, patient=patient)))
+    # A slow start must not count as idle time.
+    note_use(reconciler, key)
+
+
+def stop(reconciler: Reconciler, key: str, *, now: bool = False) -> bool:
+    """False where running work keeps it up; it then stops when that ends. `now` ends the work."""
+    with reconciler.converger.locked(key):
+        return not _hold(reconciler, key, "stopped", now).busy
+
+
+def remove(reconciler: Reconciler, key: str, *, purge: bool = False, now: bool = False) -> bool:
+    """As `stop`, but the container goes; with `purge`, its private storage too."""
+    with reconciler.converger.locked(key):
+        if purge and not now and _look(reconciler, key).busy:
+            raise SandboxBusy(f"{key} has running work; wait for it to end, or end it with --now")
+        gone = not _hold(reconciler, key, "removed", now, purge=purge).containers
+        if purge and not gone:
+            raise SandboxBusy(f"work has just started in {key}, so its storage is kept; try again")
+        return gone
+
+
+def _hold(reconciler: Reconciler, key: str, hold: Hold, now: bool, *, purge: bool = False) -> Found:
+    state, found = reconciler.state, _look(reconciler, key)
+    declared = key in state.applied.current().targets.declared
+    if not (found.record or found.containers or declared or (purge and found.has_storage)):
+        state.locks.sandbox(state.slot(key)).delete()
+        raise SandboxNotFound(f"there is no sandbox {key}; `sandctl list` shows those that exist")
+    state.ledger.add(key, claimed=not declared)
+    state.ledger.change(key, hold=hold)
+    for seen in found.containers if now else ():
+        if seen.busy:
+            reconciler.converger.applier.remove(seen.container, 0, f"{hold} by hand")
+    if purge:
+        # Before converging, which gives up the lock's file once the sandbox is forgotten.
+        kept = [s for s in found.containers if not reconciler.converger.applier.remove(s.container, None, "")]
+        if not kept:
+            state.slots.purge(state.slot(key))
+    _raise_from(reconciler.converger.converge_locked(key, Intent()))
+    return _look(reconciler, key)
+
+
+def down(reconciler: Reconciler, *, purge: bool = False, now: bool = False) -> list[str]:
+    """Removes every container of the instance, and returns their keys. Running work gets `revokeTimeout`."""
+    state, clock = reconciler.state, reconciler.context.clock
+    applied = state.applied.current()
+    sandboxes = reconciler.observer.everything(applied.targets).sandboxes
+    deadline = clock.now() + (0 if now else applied.policy.controller["rollout.revokeTimeout"])
+    keys = dict.fromkeys([*sandboxes, *(claim.key for claim in state.slots.claims() if purge)])
+    for key, found in sandboxes.items():
+        state.ledger.add(key, claimed=False)
+        state.ledger.change(key, hold="removed")
+        for seen in found.containers:
+            state.ledger.retire(seen.container.id, Retirement(deadline, True, "sandctl down"), clock.now())
+    with ThreadPoolExecutor(_REMOVALS_AT_ONCE) as pool:
+        list(pool.map(partial(_take_down, reconciler, deadline, purge), keys))
+    return [key for key, found in sandboxes.items() if found.containers]
+
+
+def _take_down(reconciler: Reconciler, deadline: float, purge: bool, key: str) -> None:
+    state, converger = reconciler.state, reconciler.converger
+    with converger.locked(key):
+        for seen in _look(reconciler, key).containers:
+            while not converger.applier.remove(seen.container, deadline, "sandctl down"):
+                reconciler.context.clock.sleep(POLL / 5)
+        if purge:
+            state.slots.purge(state.slot(key))
+        # A watcher would bring a declared sandbox straight back, were its hold forgotten.
+        applied = state.applied.current()
+        if not (key in applied.targets.declared and state.locks.watcher().held_exclusively()):
+            converger.forget(applied, state.ledger.record(key) or Record(key))

@@ -1,0 +1,142 @@
+"""Takes a snapshot. It writes nothing, and a read that fails raises: unknown is not absent."""
+
+import os
+from collections import defaultdict
+from contextlib import suppress
+
+from sandctl.engine.protocol import Container, Details, Engine
+from sandctl.errors import ContainerGone
+from sandctl.ledger.records import Record, Retirement
+from sandctl.ledger.state import State
+from sandctl.reconcile import labels
+from sandctl.reconcile.snapshot import Found, Seen, Snapshot
+from sandctl.reconcile.work import Work
+from sandctl_policy.policy import Agent
+from sandctl_policy.targets import Targets
+
+_STAND_IN_USER = "1000:1000"
+
+
+class Observer:
+    def __init__(self, state: State, engine: Engine, work: Work) -> None:
+        self._state = state
+        self._engine = engine
+        self._work = work
+        self._details: dict[str, tuple[Container, Details]] = {}
+
+    def forget(self, container_id: str | None = None) -> None:
+        """Drops what a cached snapshot would reuse: about one container, or about all."""
+        if container_id is None:
+            self._details = {}
+        else:
+            self._details = {
+                known: kept for known, kept in self._details.copy().items() if known != container_id
+            }
+
+    def forget_sandbox(self, key: str) -> None:
+        self._details = {
+            known: kept for known, kept in self._details.copy().items() if kept[0].labels[labels.KEY] != key
+        }
+
+    def everything(self, targets: Targets, *, cached: bool = False) -> Snapshot:
+        state = self._state
+        # An inspection that `forget` overtakes is then stored in a dict that is no longer in use.
+        cache = self._details if cached else {}
+        by_key: dict[str, list[Container]] = defaultdict(list)
+        for container in self._engine.containers({labels.INSTANCE: state.instance.id}):
+            by_key[container.labels[labels.KEY]].append(container)
+        records, retirements = state.ledger.records(), state.ledger.retirements()
+        sandboxes = {
+            key: self._found(key, by_key.get(key, []), records.get(key), retirements, cache)
+            for key in {**targets.declared, **records, **by_key}
+        }
+        return self._snapshot(
+            targets, sandboxes, list(targets.policy.agents.values()), self._shelved(targets, sandboxes)
+        )
+
+    def one(self, targets: Targets, key: str) -> Snapshot:
+        state = self._state
+        containers = self._engine.containers(
+            {labels.INSTANCE: state.instance.id, labels.SLOT: state.slot(key)}
+        )
+        retirements = {c.id: stored for c in containers if (stored := state.ledger.retirement(c.id))}
+        found = self._found(key, containers, state.ledger.record(key), retirements, {})
+        agents = list(targets.get(key).agents) if targets.refusal(key) is None else []
+        since = None if found.record or containers else state.slots.shelved_since(state.slot(key))
+        return self._snapshot(targets, {key: found}, agents, {} if since is None else {key: since})
+
+    def _snapshot(
+        self, targets: Targets, sandboxes: dict[str, Found], agents: list[Agent], shelved: dict[str, float]
+    ) -> Snapshot:
+        specs = [targets.of_agent(agent).spec for agent in agents if agent.sandboxed]
+        images = {name: self._engine.image_id(name) for name in {spec.image for spec in specs}}
+        users = {path: _default_user(path) for path in {None, *(spec.workspace for spec in specs)}}
+        instance = self._state.instance
+        return Snapshot(
+            instance.id, instance.salt, self._engine.capabilities(), sandboxes, images, users, shelved
+        )
+
+    def _shelved(self, targets: Targets, sandboxes: dict[str, Found]) -> dict[str, float]:
+        policy, slots = targets.policy, self._state.slots
+        if not any(
+            s["prune.workspaceDays"] for s in (policy.defaults, *(a.settings for a in policy.agents.values()))
+        ):
+            return {}
+        unlisted = (claim for claim in slots.claims() if claim.key not in sandboxes)
+        return {
+            claim.key: since for claim in unlisted if (since := slots.shelved_since(claim.slot)) is not None
+        }
+
+    def _found(
+        self,
+        key: str,
+        containers: list[Container],
+        record: Record | None,
+        retirements: dict[str, Retirement],
+        cache: dict[str, tuple[Container, Details]],
+    ) -> Found:
+        current, pending, old = None, [], []
+        # Newest first: were two ever current, the other is a predecessor.
+        for container in sorted(containers, key=lambda c: -c.created_at):
+            retirement = retirements.get(container.id)
+            if container.phase == "pending":
+                pending.append(Seen(container))
+            elif container.phase == "old" or current is not None:
+                old.append(Seen(container, None, self._work.busy(container), retirement))
+            else:
+                with suppress(ContainerGone):
+                    if container.id not in cache or cache[container.id][0] != container:
+                        cache[container.id] = container, self._engine.inspect(container.id)
+                    details = cache[container.id][1]
+                    current = Seen(
+                        container, details, self._work.busy(container), retirement, _lost(container)
+                    )
+        slot = self._state.slot(key)
+        changing = bool(pending) and self._state.locks.sandbox(slot).held_exclusively()
+        has_storage = bool(containers) or self._state.slots.exists(slot)
+        initialised = self._state.slots.initialised(slot)
+        return Found(key, record, current, tuple(pending), tuple(old), has_storage, initialised, changing)
+
+
+def _lost(container: Container) -> tuple[str, ...]:
+    lost = []
+    for folder in labels.folders_of(container.labels):
+        try:
+            if os.stat(folder.path).st_ino != folder.inode:
+                lost.append(folder.target)
+        except FileNotFoundError:
+            # One of the user's may be about to come back, as in `rm -rf app; git clone`.
+            lost += [folder.target] if folder.own else []
+        except OSError:
+            continue
+    return tuple(lost)
+
+
+def _default_user(writable_workspace: str | None) -> str:
+    """Whoever can use the sandbox's files from the host, short of root."""
+    if os.geteuid() != 0:
+        return f"{os.geteuid()}:{os.getegid()}"
+    with suppress(OSError):
+        if writable_workspace and (found := os.stat(writable_workspace)).st_uid != 0:
+            return f"{found.st_uid}:{found.st_gid}"
+    return _STAND_IN_USER

@@ -1,0 +1,27 @@
+"""Names the hardening that a failed setup command ran into: all of it, so that one edit is enough."""
+
+import re
+
+from sandctl_policy.spec import ContainerSpec
+
+_SYSTEM_PACKAGES = re.compile(
+    r"\b(apt-get|apt|apk|dnf|yum|microdnf|zypper|pacman|sudo)\s|\bnpm\s.*\s(-g|--global)\b"
+)
+_DOWNLOADS = re.compile(
+    r"\b(pip3?|npm|yarn|pnpm|uv|cargo|go|gem)\s.*\b(install|add|ci|sync|get)\b|\b(curl|wget|git clone)\s"
+)
+_NO_NETWORK = re.compile(r"resolv|unreachable|bad address|EAI_AGAIN|ENOTFOUND", re.IGNORECASE)
+
+
+def obstacles(spec: ContainerSpec, script: str, output: str) -> list[str]:
+    installs = _SYSTEM_PACKAGES.search(script) is not None
+    found = []
+    if spec.network == "none" and (installs or _DOWNLOADS.search(script) or _NO_NETWORK.search(output)):
+        found.append("docker.network is none (it needs bridge)")
+    if spec.read_only_root and (installs or "Read-only file system" in output):
+        found.append("docker.readOnlyRoot is true (it needs false)")
+    if (spec.user or "").split(":")[0] != "0" and (installs or "Permission denied" in output):
+        found.append(f'docker.user is {spec.user} (it needs "0:0")')
+    if "ALL" in spec.cap_drop and (installs or "Operation not permitted" in output):
+        found.append("docker.capDrop is [ALL] (it needs [])")
+    return found

@@ -1,0 +1,111 @@
+"""The loop's parts, put together: look at an instance, and set its plan going."""
+
+from collections.abc import Iterable, Set
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+
+from sandctl.engine.protocol import Engine
+from sandctl.ledger.state import State
+from sandctl.reconcile import labels
+from sandctl.reconcile.actions import Decision, Discard, Plan
+from sandctl.reconcile.context import Clock, Context, Reporter, WallClock
+from sandctl.reconcile.converge import Converger, Result
+from sandctl.reconcile.jobs import Jobs
+from sandctl.reconcile.observe import Observer
+from sandctl.reconcile.planner import plan
+from sandctl.reconcile.snapshot import Snapshot
+from sandctl.reconcile.work import Work
+from sandctl_policy.targets import Targets
+
+_RETIREMENTS_KEPT = 3600
+_REMOVALS_AT_ONCE = 4
+_CLOSING_PATIENCE = 10.0
+
+Started = list[tuple[str, Future[Result]]]
+
+
+@dataclass(frozen=True)
+class Survey:
+    snapshot: Snapshot
+    plan: Plan
+
+
+class Reconciler:
+    def __init__(self, state: State, engine: Engine, reporter: Reporter, clock: Clock | None = None) -> None:
+        self.context = Context(state, engine, Work(state), reporter, clock or WallClock())
+        self.state = state
+        self.observer = Observer(state, engine, self.context.work)
+        self.converger = Converger(self.context, self.observer)
+        self._parallel = 1
+        self._changes = Jobs(lambda: self._parallel)
+        # A lane of their own, so that no queue of slow creations holds up a revocation.
+        self._removals = Jobs(lambda: _REMOVALS_AT_ONCE)
+
+    def survey(
+        self,
+        targets: Targets | None = None,
+        *,
+        patient: bool = False,
+        cached: bool = False,
+        renew: Set[str] = frozenset(),
+    ) -> Survey:
+        """Writes nothing. By default the plan is for the applied policy."""
+        targets = targets or self.state.applied.current().targets
+        self._parallel = targets.policy.controller["rollout.maxParallel"]
+        snapshot = self.observer.everything(targets, cached=cached)
+        return Survey(
+            snapshot, plan(targets, snapshot, self.context.clock.now(), patient=patient, renew=renew)
+        )
+
+    def in_hand(self, key: str) -> bool:
+        return self._changes.has(key) or self._removals.has(key)
+
+    def dispatch(
+        self, decisions: Iterable[Decision], *, merge: bool = False, removals_only: bool = False
+    ) -> Started:
+        """Stores their deadlines, then starts what is due. With `merge`, not what is already in hand."""
+        decisions = list(decisions)
+        for decision in decisions:
+            # Unless it is checked under the lock, a container that was just pruned could be adopted.
+            if not decision.adopts:
+                self.converger.keep_books(decision)
+        now, started = self.context.clock.now(), []
+        for decision in decisions:
+            key = decision.key
+            due = [action for action in decision.actions if action.due <= now]
+            retired = [a for a in due if isinstance(a, Discard) and a.containers[0].phase != "pending"]
+            for discard in retired:
+                if not (merge and self._removals.has(discard.containers[0].id)):
+                    job = partial(self.converger.discard, discard)
+                    started.append((key, self._removals.submit(discard.containers[0].id, job)))
+            lane = self._changes if decision.blueprint else self._removals
+            needed = len(due) > len(retired) or decision.forget or decision.adopts
+            if needed and not (merge and lane.has(key)) and not (removals_only and decision.blueprint):
+                started.append(
+                    (key, lane.submit(key, partial(self.converger.converge, key, decision.intent)))
+                )
+        return started
+
+    def tidy(self, snapshot: Snapshot) -> None:
+        """Clears what containers that were removed by others have left behind."""
+        existing = {seen.container.id for found in snapshot.sandboxes.values() for seen in found.containers}
+        self.state.ledger.drop_retirements(existing, self.context.clock.now() - _RETIREMENTS_KEPT)
+        for container_id in set(self.state.locks.leased()) - existing:
+            lease = self.state.locks.lease(container_id)
+            if lease.acquire(wait=False):
+                lease.delete()
+                lease.release()
+
+    def other_instances(self) -> list[str]:
+        found = self.context.engine.containers({labels.INSTANCE: None})
+        others = (c.labels for c in found if c.labels[labels.INSTANCE] != self.state.instance.id)
+        return sorted({marks.get(labels.INSTANCE_NAME, marks[labels.INSTANCE]) for marks in others})
+
+    def close(self) -> None:
+        """Work in hand gives up at its next safe point; sandboxes stay as they are."""
+        self.context.closing.set()
+        self._changes.wait(_CLOSING_PATIENCE)
+        self._removals.wait(_CLOSING_PATIENCE)
+        self.context.engine.close()
+        self.state.close()

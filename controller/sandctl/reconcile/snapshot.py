@@ -1,0 +1,55 @@
+"""What exists, as plain values. The planner sees nothing else of the world."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from sandctl.engine.protocol import Capabilities, Container, Details
+from sandctl.ledger.records import Record, Retirement
+
+
+@dataclass(frozen=True)
+class Seen:
+    """`details` are fetched for the current container only. `lost` names mounted folders that are gone."""
+
+    container: Container
+    details: Details | None = None
+    busy: bool = False
+    retirement: Retirement | None = None
+    lost: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Found:
+    """All that is known of one sandbox. `changing` means that someone else is at work on it."""
+
+    key: str
+    record: Record | None = None
+    current: Seen | None = None
+    pending: tuple[Seen, ...] = ()
+    old: tuple[Seen, ...] = ()
+    has_storage: bool = False
+    initialised: bool = False
+    changing: bool = False
+
+    @property
+    def containers(self) -> tuple[Seen, ...]:
+        return (*([self.current] if self.current else []), *self.pending, *self.old)
+
+    @property
+    def busy(self) -> bool:
+        return any(seen.busy for seen in self.containers)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """`users` gives the default user by writable workspace, and under None for all other sandboxes.
+    `shelved` gives the last use of storage whose sandbox the ledger no longer has.
+    """
+
+    instance_id: str
+    salt: str
+    capabilities: Capabilities
+    sandboxes: Mapping[str, Found]
+    images: Mapping[str, str | None]
+    users: Mapping[str | None, str]
+    shelved: Mapping[str, float] = field(default_factory=dict)

@@ -1,0 +1,89 @@
+"""Where an instance's policy comes from, read with this user's records of trust."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+from sandctl.ledger.registry import Registry
+from sandctl_policy.errors import PolicyError
+from sandctl_policy.load import Loader, Origin
+from sandctl_policy.policy import Policy
+from sandctl_policy.reading.files import read_regular_file
+from sandctl_policy.refusals import MountRules
+
+
+@dataclass(frozen=True)
+class Location:
+    """`doubt` is why the policy could not say, where the place was remembered instead."""
+
+    folder: str
+    name: str
+    doubt: PolicyError | None = None
+
+    @classmethod
+    def of(cls, policy: Policy) -> "Location":
+        return cls(policy.controller["stateDir"], policy.controller["name"])
+
+
+class PolicySource:
+    def __init__(self, origin: Origin, environ: Mapping[str, str] | None = None) -> None:
+        self.origin = origin
+        self.path = origin if isinstance(origin, str) else None
+        self.environ = os.environ if environ is None else environ
+        self.registry = Registry()
+        self.depends_on: set[str] = {self.path} if self.path else set()
+
+    def load_untrusted(self) -> Policy:
+        """For showing only: never for acting on."""
+        loader = Loader(self.origin, self.environ)
+        try:
+            policy = loader.policy()
+        finally:
+            self.depends_on = set(loader.files.seen)
+        rules = MountRules(policy, None, self.registry.read().private)
+        if faults := [fault for found in rules.mounts if (fault := rules.fault(found))]:
+            raise PolicyError(faults)
+        return policy
+
+    def load(self) -> Policy:
+        policy = self.load_untrusted()
+        self.require_trust(policy.files)
+        return policy
+
+    def load_without_variables(self) -> Policy:
+        """For an instance that has never run: a policy that lacks its variables declares nothing yet."""
+        try:
+            return self.load()
+        except PolicyError:
+            Loader(self.origin, self.environ, keep_unset=True).policy()
+            return Loader({}, {}).policy()
+
+    def require_trust(self, files: Mapping[str, bytes | None]) -> None:
+        self.registry.read().approvals.require(files)
+
+    def locate(self) -> Location:
+        """Finds the instance even where the file is broken, lacks its variables, or is not approved."""
+        loader = Loader(self.origin, self.environ)
+        try:
+            controller = loader.controller()
+            self.require_trust(loader.files.seen)
+        except PolicyError as error:
+            folder = self.registry.read().instances.get(self.path or "")
+            if folder is None:
+                raise
+            return Location(folder, os.path.basename(folder), error)
+        return Location(controller["stateDir"], controller["name"])
+
+    def differs_from(self, policy: Policy) -> bool:
+        """Whether the files have changed. Variables don't count, so that two shells can't fight."""
+        if self.path is None:
+            return self.load().fingerprint != policy.fingerprint
+        with suppress(OSError):
+            same_file = policy.path is not None and os.path.realpath(policy.path) == os.path.realpath(
+                self.path
+            )
+            return not same_file or any(
+                read_regular_file(path) != content for path, content in policy.files.items()
+            )
+        return True

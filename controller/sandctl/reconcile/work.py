@@ -1,0 +1,24 @@
+"""Whether a container has running work, and keeping new work out while it is stopped or removed."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from sandctl.engine.protocol import Container
+from sandctl.ledger.state import State
+
+
+class Work:
+    def __init__(self, state: State) -> None:
+        self._locks = state.locks
+
+    def busy(self, container: Container) -> bool:
+        return container.status != "stopped" and self._locks.lease(container.id).held_shared()
+
+    @contextmanager
+    def quiet(self, container: Container) -> Iterator[bool]:
+        """Yields whether it is idle. If so, no work starts in it until the block ends."""
+        lease = self._locks.lease(container.id)
+        try:
+            yield lease.acquire(wait=False) or container.status == "stopped"
+        finally:
+            lease.release()

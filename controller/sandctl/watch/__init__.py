@@ -1,0 +1,1 @@
+"""The watcher: what wakes it, its loop, and how other processes talk to it."""

@@ -1,0 +1,165 @@
+"""The loop that runs by itself. One process of an instance is its watcher; others stand by."""
+
+import os
+import threading
+import time
+import traceback
+from concurrent.futures import Future
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+
+from sandctl.errors import EngineUnavailable, TooManySandboxes, describe
+from sandctl.reconcile import one_shot
+from sandctl.reconcile.actions import Decision
+from sandctl.reconcile.context import Abandoned
+from sandctl.reconcile.converge import Result
+from sandctl.reconcile.reconciler import Reconciler
+from sandctl.reconcile.source import PolicySource
+from sandctl.watch.alarm import Alarm
+from sandctl.watch.control import ControlServer, Message, publish_status
+from sandctl.watch.engine_trigger import EngineTrigger
+from sandctl.watch.file_trigger import FileTrigger
+from sandctl.watch.reload import Reloader
+from sandctl_policy.errors import SandctlError
+
+_STANDBY_POLL = 0.1
+_RETRY = 2.0
+_LONGEST_REST = 1.0
+_DEADLINE_MARGIN = 0.01
+
+
+class Watcher:
+    def __init__(self, reconciler: Reconciler, source: PolicySource) -> None:
+        self._reconciler = reconciler
+        self._state = reconciler.state
+        self._reporter = reconciler.context.reporter
+        self._source = source
+        self._reloader = Reloader(source, self._state, self._reporter)
+        self._alarm = Alarm()
+        self._lock = self._state.locks.watcher()
+        self._stopped = threading.Event()
+        self._paused: dict[str, float] = {}
+        self._status: Message = {"pid": os.getpid(), "policyFile": source.path, "error": None}
+        self._converged = False
+
+    def try_to_lead(self) -> bool:
+        return self._lock.acquire(wait=False)
+
+    def run(self) -> None:
+        """Until `stop`. Sandboxes are left as they are."""
+        # Twice, since a process that asks whether a watcher runs holds the lock for an instant.
+        if not self.try_to_lead() and not self._stopped.wait(_STANDBY_POLL) and not self.try_to_lead():
+            self._reporter.info("standing by; another process is the watcher")
+            while not self._stopped.wait(_STANDBY_POLL) and not self.try_to_lead():
+                pass
+        with ExitStack() as stack:
+            stack.callback(self._lock.release)
+            if self._stopped.is_set():
+                return
+            self._status |= {
+                "startedAtMs": round(time.time() * 1000),
+                "engine": self._reconciler.context.engine.address,
+            }
+            publish_status(self._state, self._status)
+            stack.enter_context(closing(ControlServer(self._state, self._answer)))
+            files = stack.enter_context(closing(FileTrigger(self._alarm, self._reporter)))
+            stack.enter_context(closing(EngineTrigger(self._reconciler, self._alarm)))
+            self._reporter.info("watching", instance=self._state.instance.name, policy=self._source.path)
+            self._alarm.set("resync")
+            while causes := self._alarm.wait():
+                self._turn(files, reload=bool(causes - {"world"}), resync="resync" in causes)
+            self._reporter.info("stopped; sandboxes keep running")
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self._alarm.stop()
+
+    def _turn(self, files: FileTrigger, *, reload: bool, resync: bool) -> None:
+        problem = None
+        try:
+            if reload:
+                self._reload()
+            controller = self._state.applied.current().policy.controller
+            self._alarm.set("resync", controller["resync"])
+            files.follow(self._reloader.files, [self._state.slots.own_part(controller["ipcDir"])])
+            self._pass(resync)
+        except (SandctlError, OSError) as error:
+            problem = describe(error)
+        except Exception:
+            problem = traceback.format_exc()
+        if problem != self._status["error"]:
+            if problem:
+                self._reporter.error("pass failed; nothing is removed meanwhile", error=problem)
+            else:
+                self._reporter.info("recovered")
+        if problem:
+            self._alarm.set("resync", _RETRY)
+        policy_error = self._reloader.error
+        self._status |= {"error": problem, "policyError": policy_error and str(policy_error)}
+        with suppress(OSError):  # a full disk must not end the loop
+            publish_status(self._state, self._status)
+
+    def _reload(self) -> None:
+        if self._reloader.reload():
+            self._paused = {}
+
+    def _pass(self, resync: bool) -> None:
+        reconciler, began = self._reconciler, time.monotonic()
+        if resync:
+            reconciler.observer.forget()
+        survey = reconciler.survey(patient=True, cached=True)
+        decisions = survey.plan.decisions.values()
+        self._paused = {key: until for key, until in self._paused.copy().items() if until > began}
+        ready = [decision for decision in decisions if decision.key not in self._paused]
+        self._announce(ready)
+        for key, future in reconciler.dispatch(ready, merge=True):
+            future.add_done_callback(partial(self._finished, key))
+        if resync:
+            reconciler.tidy(survey.snapshot)
+        now = reconciler.context.clock.now()
+        delays = [decision.wake_at - now for decision in decisions if decision.wake_at is not None]
+        if delays := delays + [until - began for until in self._paused.copy().values()]:
+            self._alarm.set("world", max(min(delays), 0) + _DEADLINE_MARGIN)
+        converged = not survey.plan.actions
+        if converged and not self._converged:
+            self._reporter.info("converged", sandboxes=survey.plan.unchanged)
+        self._converged = converged
+        self._status |= {"lastPassAtMs": round(now * 1000)}
+        self._alarm.rest(min(4 * (time.monotonic() - began), _LONGEST_REST))
+
+    def _announce(self, decisions: list[Decision]) -> None:
+        now = self._reconciler.context.clock.now()
+        for decision in decisions:
+            for action in decision.actions:
+                if action.due <= now and not self._reconciler.in_hand(decision.key):
+                    self._reporter.info(
+                        "applying", sandbox=action.key, action=action.verb, reason=action.reason
+                    )
+
+    def _finished(self, key: str, future: Future[Result]) -> None:
+        crash = future.exception()
+        result = Result() if crash else future.result()
+        if crash:
+            self._reporter.error(
+                "sandbox failed", sandbox=key, error="".join(traceback.format_exception(crash))
+            )
+        elif result.error and not isinstance(result.error, Abandoned | TooManySandboxes | EngineUnavailable):
+            self._reporter.error("sandbox failed", sandbox=key, error=result.message)
+        # Not every failure is given a backoff in the ledger, and none may spin.
+        if crash or result.error:
+            self._paused[key] = time.monotonic() + _RETRY / 2
+        # A job's own changes are known at once; their events may still be on the way.
+        self._reconciler.observer.forget_sandbox(key)
+        self._alarm.set("world")
+
+    def _answer(self, request: Message) -> Message | None:
+        self._reload()
+        self._alarm.set("world")
+        error = self._reloader.error
+        reply: Message = {"policyError": error and str(error), "pid": os.getpid()}
+        if request["op"] == "reconcile" and error is None:
+            try:
+                reply["report"] = one_shot.reconcile(self._reconciler, wait=request["wait"])
+            except Abandoned:
+                return None
+        return reply
