@@ -1,0 +1,23 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+pytest_plugins = ["support.engines"]
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def project(tmp_path, monkeypatch):
+    """The working folder. No test sees the user's own policy, state or engine unless it asks."""
+    for name in os.environ:
+        if name.startswith(("SANDCTL_", "YAO_", "OPENCLAW_", "CLAWDBOT_", "XDG_")):
+            monkeypatch.delenv(name)
+    for folder in ("home", "project"):
+        (tmp_path / folder).mkdir()
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/no-engine")
+    monkeypatch.chdir(tmp_path / "project")
+    return tmp_path / "project"

@@ -1,0 +1,98 @@
+"""Fixtures for the real engine and the fake. Tests remove only what they made."""
+
+import io
+import os
+import secrets
+
+import docker
+import pytest
+
+from sandctl.engine.docker.adapter import DockerEngine
+from sandctl.errors import EngineError
+from sandctl.reconcile.images import recipes
+from support.fake_engine import FakeEngine
+from support.world import World
+
+# Read before any test hides the user's environment.
+ADDRESS = DockerEngine().address
+
+
+class Real:
+    """The engine, as an outsider sees it."""
+
+    def __init__(self):
+        self.api = docker.from_env(environment={**os.environ, "DOCKER_HOST": ADDRESS}, timeout=120).api
+        self.tags = []
+        self.base = self.fresh_tag()
+        DockerEngine(ADDRESS).build(str(recipes()["base"]), self.base, lambda line: None)
+
+    def fresh_tag(self):
+        self.tags.append(f"localhost/sandctl-tests:{secrets.token_hex(6)}")
+        return self.tags[-1]
+
+    def image(self, steps="", tag=None, parent=None):
+        """A new image, with an id of its own. It keeps a private tag, so that it can be removed."""
+        own = self.fresh_tag()
+        dockerfile = f"FROM {parent or self.base}\n{steps}\nLABEL build={secrets.token_hex(4)}"
+        for message in self.api.build(
+            fileobj=io.BytesIO(dockerfile.encode()), tag=own, decode=True, forcerm=True, network_mode="none"
+        ):
+            assert "error" not in message, message
+        if tag:
+            self.tag(own, tag)
+        return tag or own
+
+    def tag(self, image, tag):
+        self.api.tag(image, *tag.rsplit(":", 1))
+
+    def kill(self, container_id):
+        self.api.kill(container_id)
+        self.api.wait(container_id)
+
+    def pause(self, container_id):
+        self.api.pause(container_id)
+
+    def clean(self):
+        for tag in reversed(self.tags):
+            if self.api.images(tag):
+                self.api.remove_image(tag, force=True)
+
+
+@pytest.fixture(scope="session")
+def real():
+    try:
+        DockerEngine(ADDRESS).containers({"sandctl.instance": "none"})
+    except EngineError as error:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"not run: {error}")
+    real = Real()
+    yield real
+    real.clean()
+
+
+def _world(request, kind, project, monkeypatch):
+    if kind == "docker":
+        real = request.getfixturevalue("real")
+        monkeypatch.setenv("DOCKER_HOST", ADDRESS)
+        world = World(project, DockerEngine(ADDRESS), real)
+    else:
+        fake = FakeEngine()
+        monkeypatch.setattr("sandctl.engine.connect", lambda: fake)
+        world = World(project, fake, fake)
+    yield world
+    world.clean()
+
+
+@pytest.fixture(params=["fake", pytest.param("docker", marks=pytest.mark.engine)])
+def world(request, project, monkeypatch):
+    """The same test on both engines."""
+    yield from _world(request, request.param, project, monkeypatch)
+
+
+@pytest.fixture(params=[pytest.param("docker", marks=pytest.mark.engine)])
+def real_world(request, project, monkeypatch):
+    yield from _world(request, "docker", project, monkeypatch)
+
+
+@pytest.fixture
+def fake_world(request, project, monkeypatch):
+    yield from _world(request, "fake", project, monkeypatch)

@@ -1,0 +1,261 @@
+"""An engine in memory, for speed and for injecting faults. It passes the contract suite.
+
+Commands run on the host, in the folder that the container has at its workdir, so give it only
+commands that stay there.
+"""
+
+import os
+import queue
+import secrets
+import signal
+import subprocess
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from sandctl.engine.protocol import STDERR, STDOUT, Capabilities, Container, Details, Event, Request
+from sandctl.errors import ContainerGone, EngineError, ImageError
+
+
+@dataclass
+class _Entry:
+    container: Container
+    request: Request
+    details: Details
+    started_at: float = 0
+    processes: list = field(default_factory=list)
+
+
+class FakeEngine:
+    address = "fake://"
+
+    def __init__(self):
+        self.before = lambda verb: None
+        """Called ahead of each request; a test may raise from it."""
+        self.updates_limits = True
+        self.registry = {}
+        self._images = {}
+        self._entries = {}
+        self._subscribers = []
+        self._lock = threading.RLock()
+        self.base = self.image()
+
+    def fresh_tag(self):
+        return f"example.org/test:{secrets.token_hex(6)}"
+
+    def image(self, tag=None):
+        tag = tag or self.fresh_tag()
+        self._images[tag] = f"sha256:{secrets.token_hex(32)}"
+        self._announce(None)
+        return tag
+
+    def tag(self, image, tag):
+        self._images[tag] = self._images[image]
+        self._announce(None)
+
+    def kill(self, container_id):
+        self._end(container_id, 137)
+
+    def pause(self, container_id):
+        self._change(container_id, status="paused")
+
+    def capabilities(self):
+        return Capabilities(self.updates_limits)
+
+    def containers(self, labels):
+        self.before("containers")
+        with self._lock:
+            found = [entry.container for entry in self._entries.values()]
+        return [
+            c for c in found if all(n in c.labels and v in (None, c.labels[n]) for n, v in labels.items())
+        ]
+
+    def inspect(self, container_id):
+        self.before("inspect")
+        return self._entry(container_id).details
+
+    def logs(self, container_id):
+        return ""
+
+    def create(self, request):
+        self.before("create")
+        if request.spec.image not in self._images or not all(
+            os.path.exists(m.source) for m in request.mounts
+        ):
+            raise EngineError("no such image or source")
+        image_id = self._images[request.spec.image]
+        container = Container(
+            secrets.token_hex(32),
+            request.name,
+            "pending",
+            "stopped",
+            image_id,
+            int(time.time()),
+            dict(request.labels),
+        )
+        with self._lock:
+            self._require_free(request.name, "pending")
+            self._entries[container.id] = _Entry(container, request, Details(request.spec.limits))
+        self._announce(container)
+        return container
+
+    def promote(self, container):
+        self.before("promote")
+        with self._lock:
+            self._require_free(container.name, "current")
+            self._change(container.id, phase="current")
+
+    def demote(self, container):
+        self.before("demote")
+        self._change(container.id, phase="old")
+
+    def start(self, container):
+        self.before("start")
+        entry = self._entry(container.id)
+        entry.details, entry.started_at = Details(entry.details.limits), time.time()
+        self._change(container.id, status="running")
+
+    def stop(self, container):
+        self.before("stop")
+        self._end(container.id, 143)
+
+    def update(self, container_id, limits):
+        self.before("update")
+        entry = self._entry(container_id)
+        entry.details = replace(entry.details, limits=limits)
+        self._announce(entry.container)
+
+    def remove(self, container_id):
+        self.before("remove")
+        with suppress(ContainerGone), self._lock:
+            self._end(container_id, 137)
+            self._announce(self._entries.pop(container_id).container)
+
+    def exec(self, container_id, argv, *, env=None, cwd=None, tty=False):
+        self.before("exec")
+        entry = self._entry(container_id)
+        if entry.container.status != "running":
+            raise EngineError("the container is not running")
+        spec = entry.request.spec
+        folder = next(mount.source for mount in entry.request.mounts if mount.target == spec.workdir)
+        process = _Process(argv, {"PATH": os.defpath, **spec.env, **(env or {})}, folder)
+        entry.processes.append(process)
+        return process
+
+    def events(self):
+        self.before("events")
+        self._subscribers.append(subscriber := _Events())
+        return subscriber
+
+    def end_events(self):
+        while self._subscribers:
+            self._subscribers.pop().close()
+
+    def image_id(self, name):
+        self.before("image_id")
+        return self._images.get(name)
+
+    def pull(self, name, progress):
+        self.before("pull")
+        if name not in self.registry:
+            raise ImageError("not found")
+        progress("Downloading")
+        self._images[name] = self.registry[name]
+
+    def build(self, folder, tag, progress):
+        self.before("build")
+        progress("Step 1")
+        self.image(tag)
+
+    def close(self):
+        pass
+
+    def _entry(self, container_id):
+        if (entry := self._entries.get(container_id)) is None:
+            raise ContainerGone(container_id)
+        return entry
+
+    def _require_free(self, name, phase):
+        if any((e.container.name, e.container.phase) == (name, phase) for e in self._entries.values()):
+            raise EngineError("the name is in use")
+
+    def _change(self, container_id, **values):
+        with self._lock:
+            entry = self._entry(container_id)
+            entry.container = replace(entry.container, **values)
+        self._announce(entry.container)
+
+    def _end(self, container_id, code):
+        entry = self._entry(container_id)
+        while entry.processes:
+            entry.processes.pop().kill()
+        if entry.container.status != "stopped":
+            entry.details = Details(entry.details.limits, code, time.time() - entry.started_at)
+            self._change(container_id, status="stopped")
+
+    def _announce(self, container):
+        for subscriber in self._subscribers:
+            subscriber.queue.put(Event(container.id, container.labels) if container else Event(None, {}))
+
+
+class _Events:
+    def __init__(self):
+        self.queue = queue.Queue()
+
+    def __iter__(self):
+        return iter(self.queue.get, None)
+
+    def close(self):
+        self.queue.put(None)
+
+
+class _Process:
+    def __init__(self, argv, env, cwd):
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        # Through `env`, so that a missing program is an exit code, as on an engine.
+        self._process = subprocess.Popen(
+            ["env", *argv], env=env, cwd=cwd, start_new_session=True, bufsize=0, **pipes
+        )
+        self._output = queue.Queue()
+        self._open = 2
+        for stream, pipe in ((STDOUT, self._process.stdout), (STDERR, self._process.stderr)):
+            threading.Thread(target=self._pump, args=(stream, pipe), daemon=True).start()
+
+    def _pump(self, stream, pipe):
+        with pipe:
+            while data := pipe.read(65536):
+                self._output.put((stream, data))
+        self._output.put(None)
+
+    def read(self):
+        while self._open > 0:
+            if chunk := self._output.get():
+                return chunk
+            self._open -= 1
+        return None
+
+    def write(self, data):
+        view = memoryview(data)
+        try:
+            while view:
+                view = view[self._process.stdin.write(view) :]
+        except (OSError, ValueError):
+            raise EngineError("closed") from None
+
+    def close_stdin(self):
+        self._process.stdin.close()
+
+    def exit_code(self):
+        code = self._process.wait()
+        return code if code >= 0 else 128 - code
+
+    def close(self):
+        self.close_stdin()
+        self._open = 0
+        self._output.put(None)
+
+    def kill(self):
+        if self._process.poll() is None:
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()

@@ -1,0 +1,234 @@
+"""A project folder with a policy in it, an engine, and ways to look at both."""
+
+import json
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import yaml
+
+from sandctl.api.controller import Controller
+from sandctl.api.selection import Selection
+from sandctl.engine.capture import capture
+from sandctl.ledger.instance import Instance
+from sandctl.ledger.locks import Locks
+from sandctl.reconcile.source import PolicySource
+from sandctl.watch.watcher import Watcher
+from support.cli import sandctl
+
+WRITES = ("create", "promote", "demote", "start", "stop", "update", "remove", "exec", "pull", "build")
+
+
+def until(condition, timeout=60):
+    """Returns the condition's value once it is true."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+    return value
+
+
+def merged(under, over):
+    both = {
+        key: merged(under[key], value)
+        for key, value in over.items()
+        if isinstance(under.get(key), dict) and isinstance(value, dict)
+    }
+    return under | over | both
+
+
+class Clock:
+    """Real time, which a test can move on."""
+
+    ahead = 0
+
+    def now(self):
+        return time.time() + self.ahead
+
+    def sleep(self, seconds):
+        time.sleep(seconds)
+
+
+class Recorder:
+    def __init__(self):
+        self.events = []
+
+    def info(self, event, **fields):
+        self.events.append({"event": event, **fields})
+
+    warning = error = info
+
+    def progress(self, subject, text):
+        self.info("progress", subject=subject, text=text)
+
+    def named(self, start):
+        return [entry for entry in self.events if entry["event"].startswith(start)]
+
+
+class Counted:
+    """Passes calls on to an engine, and notes the writes."""
+
+    def __init__(self, engine):
+        self._engine = engine
+        self.writes = []
+
+    def __getattr__(self, name):
+        if name in WRITES:
+            self.writes.append(name)
+        return (lambda: None) if name == "close" else getattr(self._engine, name)
+
+
+class World:
+    def __init__(self, folder, engine, outside, name="test"):
+        self.folder = folder
+        self.engine = engine
+        self.outside = outside
+        self.name = name
+        self.path = folder / "sandctl.yaml"
+        self.state = folder.parent / "home/.local/state/sandctl" / name
+        self.clock = Clock()
+        self.log = Recorder()
+        self.counted = Counted(engine)
+        self.also_clean = []
+        self._processes = []
+
+    def sibling(self, name):
+        """Another instance, on the same engine."""
+        (folder := self.folder.parent / name).mkdir()
+        self.also_clean.append(other := World(folder, self.engine, self.outside, name))
+        return other
+
+    def policy(self, agents=None, controller=None, top=None, **sandbox):
+        """The text of a policy. `agents` maps ids to their own keys."""
+        defaults = merged({"mode": "all", "docker": {"image": self.outside.base}}, sandbox)
+        listed = [{"id": name, **own} for name, own in (agents or {}).items()]
+        document = {
+            "controller": {"name": self.name, **(controller or {})},
+            "agents": {"defaults": {"sandbox": defaults}, "list": listed},
+        }
+        return yaml.safe_dump(merged(document, top or {}), sort_keys=False)
+
+    def write(self, *arguments, **keys):
+        # By renaming, so that no reader in another process sees half of it.
+        (temporary := self.folder / ".saving").write_text(self.policy(*arguments, **keys))
+        temporary.replace(self.path)
+
+    def cli(self, *arguments):
+        return sandctl("-c", self.path, *arguments)
+
+    def spawn(self, *arguments, **options):
+        """`sandctl` in a process of its own."""
+        command = [sys.executable, "-m", "sandctl", "-c", self.path, *map(str, arguments)]
+        options = {
+            "stdin": subprocess.DEVNULL,
+            "stdout": subprocess.PIPE,
+            "stderr": subprocess.PIPE,
+            **options,
+        }
+        self._processes.append(process := subprocess.Popen(command, **options))
+        return process
+
+    def controller(self, writable=True):
+        source = PolicySource(str(self.path))
+        return Controller(
+            source, source.locate(), self.log, writable=writable, engine=self.counted, clock=self.clock
+        )
+
+    def plan(self):
+        with self.controller(writable=False) as controller:
+            return controller.plan(controller.source.load()).plan.to_json()["actions"]
+
+    def reconcile(self, wait=False):
+        with self.controller() as controller:
+            return controller.reconcile(controller.source.load(), wait=wait)["actions"]
+
+    def apply(self, *arguments, **keys):
+        """Writes a policy and reconciles, which must succeed. Gives each action as a short text."""
+        self.write(*arguments, **keys)
+        return self.settle()
+
+    def settle(self):
+        actions = self.reconcile()
+        assert not [action["error"] for action in actions if action["outcome"] == "failed"]
+        return brief(actions)
+
+    def states(self):
+        with self.controller(writable=False) as controller:
+            return {info.key: info.state for info in controller.list(Selection(), controller.view())}
+
+    @contextmanager
+    def watching(self):
+        with self.controller() as controller:
+            watcher = Watcher(controller.reconciler, controller.source)
+            thread = threading.Thread(target=watcher.run)
+            known = len(self.log.named("watching"))
+            thread.start()
+            try:
+                until(lambda: len(self.log.named("watching")) > known)
+                yield watcher
+            finally:
+                watcher.stop()
+                thread.join()
+
+    def containers(self, key=None):
+        instance = Instance.read(self.state)
+        labels = (
+            {"sandctl.instance": instance.id} | ({"sandctl.key": key} if key else {}) if instance else None
+        )
+        return self.engine.containers(labels) if labels else []
+
+    def ids(self):
+        return sorted(container.id for container in self.containers())
+
+    def current(self, key="agent:main"):
+        return next((c for c in self.containers(key) if c.phase == "current"), None)
+
+    def running(self):
+        return sorted(c.labels["sandctl.key"] for c in self.containers() if c.status == "running")
+
+    def memory(self, key="agent:main"):
+        container = self.current(key)
+        return container and self.engine.inspect(container.id).limits.memory // 2**20
+
+    def run(self, script, key="agent:main"):
+        """In the sandbox, past sandctl's back."""
+        result = capture(self.engine, self.current(key).id, ["sh", "-c", script], 60)
+        return result.exit_code, result.output.strip()
+
+    def mounted(self, target="/workspace", key="agent:main"):
+        folders = json.loads(self.current(key).labels["sandctl.folders"])
+        return next(Path(folder["path"]) for folder in folders if folder["target"] == target)
+
+    @contextmanager
+    def busy(self, key="agent:main"):
+        """Holds a lease, as running work does."""
+        container = self.current(key)
+        lease = Locks(str(self.state)).lease(container.id)
+        lease.acquire(shared=True)
+        try:
+            yield container
+        finally:
+            lease.release()
+
+    def clean(self):
+        for process in self._processes:
+            process.kill()
+            process.communicate()
+        for other in self.also_clean:
+            other.clean()
+        for container in self.containers():
+            self.engine.remove(container.id)
+
+
+def brief(actions):
+    return [
+        f"{a['action']} {a['key']}" + ("" if a["resource"] == "sandbox" else f" {a['resource']}")
+        for a in actions
+    ]
+
+
+def changed(action):
+    return {change["field"]: change["access"] for change in action["changes"]}
