@@ -18,7 +18,11 @@ _LEFT_TO_THE_REPORT = ("applied",)
 def styled(text: str, colour: str | None = None, *, dim: bool = False, width: int = 0) -> str:
     """The only way in for text: what came from a file or a sandbox can't act on the terminal."""
     plain = printable(text).ljust(width)
-    return typer.style(plain, fg=colour, dim=dim or None) if colour or dim else plain
+    # The padding stays outside the colour, where `out` can trim it.
+    shown = plain.rstrip(" ")
+    return (typer.style(shown, fg=colour, dim=dim or None) if shown and (colour or dim) else shown) + plain[
+        len(shown) :
+    ]
 
 
 def out(*parts: str) -> None:

@@ -14,6 +14,7 @@ _MARKS = {
     "stop": ("-", "magenta"),
     "prune": ("-", "red"),
 }
+_ACCESS = {"widens": ("widens access", "red"), "revokes": ("revokes access", "yellow"), "same": ("", None)}
 _OUTCOMES = {"done": "green", "draining": "yellow", "waiting": "yellow", "failed": "red"}
 _PAST = {
     "create": "created",
@@ -79,15 +80,14 @@ def _show_action(action: dict[str, Any], width: int) -> None:
     lines = [(change["field"], _movement(change), change) for change in changes]
     field_width = max((len(field) for field, _, _ in lines), default=0) + 2
     value_width = min(max((len(text) for _, text, _ in lines), default=0), _WIDEST_VALUE) + 3
+    access_width = 16 if any(change["access"] != "same" for change in changes) else 0
     for field, text, change in lines:
-        access = {"widens": styled("widens access  ", "red"), "revokes": styled("revokes access  ", "yellow")}
-        forces = styled("forces recreate", dim=True) if change["forcesRecreate"] else ""
+        access, access_colour = _ACCESS[change["access"]]
         out(
-            "      ",
-            styled(field, width=field_width),
+            styled(f"      {field}", width=field_width + 6),
             styled(f"{text}  ", width=value_width),
-            access.get(change["access"], ""),
-            forces,
+            styled(access, access_colour, width=access_width),
+            styled("forces recreate", dim=True) if change["forcesRecreate"] else "",
         )
     if "error" in action:
         out(styled("      " + action["error"].replace("\n", "\n      "), _OUTCOMES[action["outcome"]]))

@@ -72,7 +72,11 @@ def _reasons(found: "list[SandboxInfo]") -> None:
     if troubled := [info for info in found if info.state in _COLOURS and info.state != "running"]:
         out()
     for info in troubled:
-        out(styled(f"{info.key} is "), styled(info.state, _COLOURS[info.state]), styled(f": {info.reason}"))
+        out(
+            styled(f"{info.key} is "),
+            styled(info.state, _COLOURS[info.state]),
+            styled(": " + info.reason.replace("\n", "\n    ")),
+        )
 
 
 def status(context: typer.Context, config: options.Config = None, as_json: options.Json = False) -> None:

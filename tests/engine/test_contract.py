@@ -1,0 +1,218 @@
+"""What the loop relies on from any engine. The fake and each adapter pass the same tests."""
+
+import secrets
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+
+from sandctl.engine.capture import capture
+from sandctl.engine.protocol import STDERR, STDOUT, Request
+from sandctl.errors import ContainerGone, EngineError, ImageError
+from sandctl_policy.load import load_policy
+from sandctl_policy.spec import Limits, Mount
+from sandctl_policy.targets import Targets
+from support.registry import registry
+from support.world import until
+
+
+class Bench:
+    def __init__(self, world):
+        self.engine = world.engine
+        self.labels = {"sandctl.contract": secrets.token_hex(6)}
+        sandbox = {
+            "mode": "all",
+            "docker": {"image": world.outside.base, "user": "1000:1000", "env": {"GIVEN": "at create"}},
+        }
+        spec = Targets(load_policy({"agents": {"defaults": {"sandbox": sandbox}}})).get("agent:main").spec
+        world.folder.chmod(0o777)
+        name = f"sandctl-contract-{secrets.token_hex(6)}"
+        self.request = Request(name, self.labels, spec, [Mount(str(world.folder), "/workspace", True)])
+
+    def all(self):
+        return self.engine.containers(self.labels)
+
+    def seen(self, container):
+        return next((c for c in self.all() if c.id == container.id), None)
+
+    def running(self):
+        container = self.engine.create(self.request)
+        self.engine.start(container)
+        return self.seen(container)
+
+
+@pytest.fixture
+def bench(world):
+    yield (bench := Bench(world))
+    for container in bench.all():
+        bench.engine.remove(container.id)
+
+
+def streams(process):
+    found = {STDOUT: b"", STDERR: b""}
+    while chunk := process.read():
+        found[chunk[0]] += chunk[1]
+    return found[STDOUT], found[STDERR], process.exit_code()
+
+
+def test_a_new_container_is_pending_and_stopped_and_lists_as_it_was_returned(bench):
+    container = bench.engine.create(bench.request)
+    assert (container.name, container.phase, container.status) == (bench.request.name, "pending", "stopped")
+    assert container.image_id == bench.engine.image_id(bench.request.spec.image)
+    assert bench.all() == [container]
+
+
+def test_a_listing_holds_only_containers_with_every_label(bench):
+    container = bench.engine.create(bench.request)
+    assert container in bench.engine.containers({"sandctl.contract": None})
+    assert bench.engine.containers({"sandctl.contract": "another"}) == []
+    assert bench.engine.containers({**bench.labels, "absent": None}) == []
+
+
+def test_a_name_has_one_pending_and_one_current_container(bench):
+    first = bench.running()
+    with pytest.raises(EngineError):
+        bench.engine.create(bench.request)
+    bench.engine.promote(first)
+    second = bench.running()
+    with pytest.raises(EngineError):
+        bench.engine.promote(second)
+    bench.engine.demote(first)
+    bench.engine.promote(second)
+    assert {c.id: (c.phase, c.status) for c in bench.all()} == {
+        first.id: ("old", "running"),
+        second.id: ("current", "running"),
+    }
+
+
+def test_a_missing_image_or_source_makes_nothing(bench, world):
+    absent = world.folder / "absent"
+    with pytest.raises(EngineError):
+        bench.engine.create(
+            replace(bench.request, spec=replace(bench.request.spec, image=world.outside.fresh_tag()))
+        )
+    with pytest.raises(EngineError):
+        bench.engine.create(replace(bench.request, mounts=[Mount(str(absent), "/workspace", True)]))
+    assert (bench.all(), absent.exists()) == ([], False)
+
+
+def test_start_undoes_a_stop_a_kill_and_a_pause(bench, world):
+    container = bench.running()
+    for end, status, code in (
+        (lambda: bench.engine.stop(container), "stopped", 143),
+        (lambda: world.outside.kill(container.id), "stopped", 137),
+        (lambda: world.outside.pause(container.id), "paused", None),
+    ):
+        end()
+        until(lambda status=status: bench.seen(container).status == status)
+        assert bench.engine.inspect(container.id).exit_code == code
+        with pytest.raises(EngineError):
+            bench.engine.exec(container.id, ["true"])
+        bench.engine.start(bench.seen(container))
+        assert (bench.seen(container).status, bench.engine.inspect(container.id).exit_code) == (
+            "running",
+            None,
+        )
+
+
+def test_limits_read_back_and_change_in_place(bench):
+    container = bench.running()
+    assert bench.engine.inspect(container.id).limits == bench.request.spec.limits
+    assert bench.engine.capabilities().updates_limits
+    for limits in (Limits(2**28, 2**28, 0.5, 50), Limits(2**32, 2**32, 0.75, 2000)):
+        bench.engine.update(container.id, limits)
+        assert bench.engine.inspect(container.id).limits == limits
+
+
+def test_removal_is_done_on_return_however_many_ask(bench):
+    container = bench.running()
+
+    def remove(_):
+        bench.engine.remove(container.id)
+        return bench.all()
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(remove, range(3))) == [[], [], []]
+    for call in (
+        lambda: bench.engine.inspect(container.id),
+        lambda: bench.engine.start(container),
+        lambda: bench.engine.demote(container),
+    ):
+        with pytest.raises(ContainerGone):
+            call()
+
+
+def test_a_process_has_separate_binary_streams_an_environment_and_an_exit_code(bench):
+    process = bench.engine.exec(
+        bench.running().id, ["sh", "-c", 'cat; echo "$GIVEN, $LATER" >&2; exit 7'], env={"LATER": "at exec"}
+    )
+    process.write(bytes(range(256)))
+    process.close_stdin()
+    assert streams(process) == (bytes(range(256)), b"at create, at exec\n", 7)
+    process.close()
+
+
+def test_a_process_starts_in_the_mounted_workdir(bench, world):
+    assert capture(bench.engine, bench.running().id, ["sh", "-c", "echo made > file"], 60).exit_code == 0
+    assert (world.folder / "file").read_text() == "made\n"
+
+
+def test_a_missing_program_is_an_exit_code(bench):
+    assert capture(bench.engine, bench.running().id, ["no-such-program"], 60).exit_code in (126, 127)
+
+
+def test_no_early_output_is_lost_under_thread_load(bench):
+    container = bench.running()
+    with ThreadPoolExecutor(8) as pool:
+        outputs = pool.map(
+            lambda n: capture(bench.engine, container.id, ["echo", str(n)], 60).output, range(40)
+        )
+    assert list(outputs) == [f"{n}\n" for n in range(40)]
+
+
+def test_closing_a_process_frees_its_reader(bench):
+    process = bench.engine.exec(bench.running().id, ["sh", "-c", "echo up; sleep 600"])
+    assert process.read() == (STDOUT, b"up\n")
+    with ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(process.read)
+        process.close()
+        assert reading.result(60) is None
+
+
+def test_events_tell_of_containers_and_image_tags_until_closed(bench, world):
+    events, seen = bench.engine.events(), []
+    reader = threading.Thread(target=lambda: seen.extend(events))
+    reader.start()
+    container = bench.running()
+    until(
+        lambda: any(e.container_id == container.id and bench.labels.items() <= e.labels.items() for e in seen)
+    )
+    seen.clear()
+    world.outside.tag(world.outside.base, world.outside.fresh_tag())
+    until(lambda: any(event.container_id is None for event in seen))
+    events.close()
+    until(lambda: not reader.is_alive())
+
+
+def test_a_pull_reports_progress_and_a_missing_image_is_an_error(world):
+    with registry() as (host, _):
+        name, lines = f"{host}/tiny:1", []
+        if hasattr(world.outside, "registry"):
+            world.outside.registry[name] = "sha256:1"
+        else:
+            world.outside.tags.append(name)
+        assert world.engine.image_id(name) is None
+        world.engine.pull(name, lines.append)
+        assert world.engine.image_id(name)
+        assert lines
+        with pytest.raises(ImageError):
+            world.engine.pull(f"{host}/tiny:2", lines.append)
+
+
+def test_a_build_reports_progress_and_tags_its_image(world):
+    (world.folder / "Dockerfile").write_text(f"FROM {world.outside.base}\nLABEL built=yes\n")
+    tag, lines = world.outside.fresh_tag(), []
+    world.engine.build(str(world.folder), tag, lines.append)
+    assert world.engine.image_id(tag) not in (None, world.engine.image_id(world.outside.base))
+    assert lines[0].upper().startswith("STEP 1")
