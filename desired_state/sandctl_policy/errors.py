@@ -1,5 +1,6 @@
 """Faults in a policy, each with its place, and the root of sandctl's errors."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -22,6 +23,11 @@ class Fault:
 
     def to_json(self) -> dict[str, object]:
         return {**self.source.to_json(), "message": self.message}
+
+
+def key_only(name: str) -> str:
+    """For messages: a key such as `TOKEN=abc` is a slip that holds a value, which may be a secret."""
+    return re.sub(r"(?s)([=:\s]).+", r"\1...", name)
 
 
 class PolicyError(SandctlError):

@@ -49,20 +49,24 @@ class Loader:
         self.files = files or Files()
 
     def policy(self) -> Policy:
-        root, checker, variables = self._checked(self._expanded(POLICY))
+        root, checker, variables = self._checked(*self._expanded(POLICY))
         root = complete.with_environment(root, self._environ, checker)
         root = complete.with_agents(root, Source(self._path), self._folder_of, checker.faults)
         root = complete.with_folders(root, self._path)
         warnings = (*self._warnings, *checker.warnings)
         policy = Policy(self._path, root, self.files.seen, variables.used, warnings, tuple(checker.unused))
         faults = checker.faults + self._read_profiles(policy) + contradictions(policy)
-        if faults := faults + refusals(policy, self._environ):
+        try:
+            faults += refusals(policy, self._environ)
+        except PolicyError as error:  # a profile that is not text
+            faults += error.faults
+        if faults:
             raise PolicyError(faults)
         return policy
 
     def controller(self) -> Settings:
         """Only the instance's name and folder: the rest may be wrong, or lack its variables."""
-        root = self._expanded(_CONTROLLER_ONLY)
+        root, faults = self._expanded(_CONTROLLER_ONLY)
         if isinstance(root.value, dict):
             section = root.get("controller") or EMPTY
             if isinstance(section.value, dict):
@@ -70,14 +74,14 @@ class Loader:
                     {name: node for name, node in section.value.items() if name in ("name", "stateDir")}
                 )
             root = Node({"controller": section, "env": root.get("env") or EMPTY})
-        root, checker, _ = self._checked(root)
+        root, checker, _ = self._checked(root, faults)
         for key in ("controller.name", "controller.stateDir"):
             root = complete.with_environment(root, self._environ, checker, key)
         if checker.faults:
             raise PolicyError(checker.faults)
         return Policy(self._path, complete.with_folders(root, self._path), {}, {}).controller
 
-    def _expanded(self, schema: Schema) -> Node:
+    def _expanded(self, schema: Schema) -> tuple[Node, list[Fault]]:
         includer = Includer(self.files, self._warnings)
         if self._path is None:
             root = includer.expand(tree_of(self._origin), schema, ("",))
@@ -85,14 +89,13 @@ class Loader:
             root = includer.expand(
                 includer.read(self._path, Source()), schema, (os.path.realpath(self._path),)
             )
-        if includer.faults:
-            raise PolicyError(includer.faults)
-        return root
+        return root, includer.faults
 
-    def _checked(self, root: Node) -> tuple[Node, Checker, Variables]:
+    def _checked(self, root: Node, faults: list[Fault]) -> tuple[Node, Checker, Variables]:
         dotenv = os.path.join(os.path.dirname(self._path), ".env") if self._path else None
         variables = Variables(self._environ, dotenv, root.get("env"), self.files)
         checker = Checker(variables, self._folder_of, self._keep_unset)
+        checker.faults += faults
         checked = checker.check(root, POLICY)
         if checked is None:
             raise PolicyError(checker.faults)

@@ -3,10 +3,17 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
+
+UNREAD = object()
+"""The value in the place of an include that failed, and was reported."""
+
+UNUSABLE = re.compile("[\0\ud800-\udfff]")
+"""Characters that no path, variable or engine can take."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,7 +24,7 @@ class Source:
     line: int | None = None
     key: str | None = None
     variable: str | None = None
-    template: str | None = None  # the text before `${VAR}` was filled in: safe to show
+    template: str | None = field(default=None, repr=False)  # the text before `${VAR}` was filled in
 
     @property
     def place(self) -> str:
@@ -51,9 +58,11 @@ def short_path(path: str) -> str:
 class Node:
     """`value` is a scalar, a list of nodes, or a dict of nodes."""
 
-    value: Any
+    value: Any = field(repr=False)  # it may be a secret
     source: Source = field(default_factory=Source)
-    text: str | None = None  # a number or boolean as typed, for keys that take a string
+    text: str | None = field(
+        default=None, repr=False
+    )  # a number or boolean as typed, for keys that take a string
 
     def get(self, *path: str) -> Node | None:
         node: Node | None = self

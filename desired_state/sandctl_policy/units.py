@@ -3,7 +3,7 @@
 import math
 import re
 
-_NUMBER = r"(\d+\.?\d*|\.\d+)"
+_NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
 _SIZE = re.compile(_NUMBER + r"\s*(?:([kmgt])i?)?b?", re.IGNORECASE)
 _SIZE_UNITS = {"t": 1024**4, "g": 1024**3, "m": 1024**2, "k": 1024}
 _DURATION_PART = re.compile(_NUMBER + r"\s*([a-z]+)\s*")
@@ -50,13 +50,13 @@ def parse_duration(value: str | float) -> float:
     """Seconds. A bare number is seconds already."""
     seconds = math.nan
     if is_bare_number(value):
-        seconds = float(value)
+        seconds = float(value) if isinstance(value, str) else value
     elif len(text := str(value).strip().lower()) < 100 and not _DURATION_PART.sub("", text):
         parts = _DURATION_PART.findall(text)
         seconds = sum(float(n) * _SECONDS.get(unit, math.nan) for n, unit in parts) if parts else math.nan
     if not 0 <= seconds <= _LONGEST_DURATION:
         raise ValueError("expected a duration such as 30s, 15m or 1h30m")
-    return seconds
+    return float(seconds)
 
 
 def format_duration(seconds: float) -> str:

@@ -27,7 +27,10 @@ def read_regular_file(path: str) -> bytes | None:
     except (FileNotFoundError, NotADirectoryError):
         return None
     try:
-        if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        mode = os.fstat(descriptor).st_mode
+        if stat.S_ISDIR(mode):
+            return None  # `.env` is a common name for a virtual environment
+        if not stat.S_ISREG(mode):
             raise OSError(0, "not a regular file")
         with open(descriptor, "rb", closefd=False) as file:
             return file.read(MOST_BYTES + 1)

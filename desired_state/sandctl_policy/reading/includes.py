@@ -13,8 +13,8 @@ from sandctl_policy.reading.files import Files
 from sandctl_policy.reading.json_format import parse_json
 from sandctl_policy.reading.limits import MOST_INCLUDE_LEVELS, MOST_INCLUDES, check_depth
 from sandctl_policy.reading.yaml_format import parse_yaml
-from sandctl_policy.schema.parts import Schema, child_schema
-from sandctl_policy.tree import Node, Source, merge
+from sandctl_policy.schema.parts import Schema, child_schema, kinds
+from sandctl_policy.tree import UNREAD, UNUSABLE, Node, Source, merge
 
 
 def tree_of(value: Any, depth: int = 0) -> Node:
@@ -37,6 +37,8 @@ class Includer:
 
     def read(self, path: str, wanted_at: Source, depth: int = 0) -> Node:
         text = self._files.text(path, wanted_at)
+        if text is None and os.path.isdir(path):
+            raise PolicyError.at(wanted_at, f"{path} is a folder; name a file in it")
         if text is None:
             fix = (
                 "correct the path" if wanted_at.line else "check the path, or run `sandctl init` to write one"
@@ -48,8 +50,8 @@ class Includer:
         ):
             root = parse_json(text, path, depth, self._warnings)
         else:
-            root = parse_yaml(text, path, self._files.budget, depth)
-        if root is None:
+            root = parse_yaml(text, path, self._files.budget, depth, self.faults)
+        if root is None or root.value is None:
             # Half-way through a save looks just like this, and must not mean "no sandboxes".
             raise PolicyError.at(
                 Source(path), "the file is empty; write {} if it is meant to declare nothing"
@@ -68,7 +70,8 @@ class Includer:
         for name, child in node.value.items():
             if name != "$include":
                 inner = child_schema(schema, name)
-                own[name] = child if inner is None else self._section(child, inner, chain, depth + 1)
+                is_read = inner is not None and not inner.get("x-unused")
+                own[name] = self._section(child, inner or {}, chain, depth + 1) if is_read else child
         directive = node.value.get("$include")
         if directive is None:
             return Node(own, node.source)
@@ -81,6 +84,9 @@ class Includer:
                 )
         except PolicyError as error:
             self.faults += error.faults
+            # An empty mapping in the place of a list or an agent would be a second, false fault.
+            if not own and (kinds(schema) != ["object"] or "required" in schema):
+                return Node(UNREAD, node.source)
             parts = []
         if own or not parts:
             parts.append(Node(own, node.source))
@@ -95,7 +101,7 @@ class Includer:
 
     def _include(self, item: Node, schema: Schema, chain: tuple[str, ...], depth: int) -> Node:
         source = replace(item.source, key="$include")
-        if not isinstance(item.value, str) or not item.value or "\0" in item.value:
+        if not isinstance(item.value, str) or not item.value or UNUSABLE.search(item.value):
             raise PolicyError.at(source, "expected a path, or a list of paths")
         path = absolute(item.value, os.path.dirname(source.file) if source.file else os.getcwd())
         real = os.path.realpath(path)

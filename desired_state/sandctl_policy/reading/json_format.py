@@ -4,17 +4,26 @@ seconds on a large file. So the structure is scanned here, and they decode the s
 
 import json
 import re
+import unicodedata
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, NoReturn
 
-from sandctl_policy.errors import Fault, PolicyError
+from sandctl_policy.errors import Fault, PolicyError, key_only
 from sandctl_policy.reading.limits import check_depth
 from sandctl_policy.tree import Node, Source
 
-_GAP = re.compile(r"(?:[\s\ufeff]+|//[^\n]*|/\*.*?\*/)*+", re.DOTALL)
-_TOKEN = re.compile(r"""[{}\[\]:,]|"(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+'|[^\s{}\[\]:,"'/]+""", re.DOTALL)
-_BARE_KEY = re.compile(r"(?!\d)(?:[\w$]|\\u[0-9a-fA-F]{4})+")
-_PUNCTUATION = ("{", "}", "[", "]", ":", ",", "")
+_BLANK = r"\t-\r \xa0\u1680\u2000-\u200a\u2028\u2029\u202f\u205f\u3000\ufeff"
+_GAP = re.compile(rf"(?:[{_BLANK}]+|//[^\n\u2028\u2029]*|/\*.*?\*/)*+", re.DOTALL)
+_TOKEN = re.compile(
+    r"""[{}\[\]:,]|"(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+'|[^{}\[\]:,"'/""" + _BLANK + "]+", re.DOTALL
+)
+_ESCAPE = re.compile(r"\\(?:u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|0[0-9]|.)", re.DOTALL)
+_KEY_ESCAPE = re.compile(r"\\u[0-9a-fA-F]{4}")
+_LETTERS = ("Lu", "Ll", "Lt", "Lm", "Lo", "Nl")
+_AFTER_A_LETTER = (*_LETTERS, "Mn", "Mc", "Nd", "Pc")
+_LONGEST_NUMBER = 100
+_QUOTES = ('"', "'")
 
 
 def parse_json(text: str, path: str, depth: int, warnings: list[Fault]) -> Node | None:
@@ -28,17 +37,34 @@ def parse_json(text: str, path: str, depth: int, warnings: list[Fault]) -> Node 
     return root
 
 
+@lru_cache(maxsize=1024)
 def _decode(token: str) -> Any:
     try:
         return json.loads(token)
     except ValueError:
-        if token[0] == "'" and "\\" not in token:
-            return token[1:-1]
-    import json5  # slow to import, and most files never need it
+        import json5  # slow to import, and most files never need it
 
-    value = json5.loads(token)
-    # It leaves an escaped surrogate pair as two halves.
-    return value.encode("utf-16", "surrogatepass").decode("utf-16") if isinstance(value, str) else value
+        return json5.loads(token)
+
+
+def _unescaped(text: str, escape: re.Pattern[str]) -> str:
+    """One escape at a time, since `json5` takes minutes over a long string."""
+    if "\\" not in text:
+        return text
+    text = escape.sub(lambda found: _decode(f'"{found[0]}"'), text)
+    # An escaped surrogate pair is still two halves.
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+
+
+def _is_identifier(name: str) -> bool:
+    def fits(character: str, extras: str, categories: tuple[str, ...]) -> bool:
+        return character in extras or unicodedata.category(character) in categories
+
+    return (
+        name != ""
+        and fits(name[0], "$_", _LETTERS)
+        and all(fits(character, "$\u200c\u200d", _AFTER_A_LETTER) for character in name[1:])
+    )
 
 
 class _Scanner:
@@ -71,7 +97,7 @@ class _Scanner:
         source = Source(self._path, self._line)
         if self.token not in ("{", "["):
             text = self.token
-            return Node(self._scalar(text, "a value (text needs quotes)"), source, text)
+            return Node(self._scalar(), source, text)
         check_depth(depth + 1, source)
         closer = "}" if self.token == "{" else "]"
         members: dict[str, Node] = {}
@@ -91,26 +117,42 @@ class _Scanner:
 
     def _member(self, members: dict[str, Node], depth: int) -> None:
         source = Source(self._path, self._line)
-        quoted = f'"{self.token}"' if _BARE_KEY.fullmatch(self.token) else self.token
-        if not quoted.startswith(('"', "'")):
-            self.fail("a key")
-        name = self._scalar(quoted, "a key")
+        name = self._key()
         if self.token != ":":
             self.fail("a colon")
         self._advance()
         if name in members:
             first = members[name].source.line
             self._warnings.append(
-                Fault(source, f"{name} is given twice; this one replaces that on line {first}")
+                Fault(source, f"{key_only(name)} is given twice; this one replaces that on line {first}")
             )
         members[name] = replace(self.value(depth), source=source)
 
-    def _scalar(self, token: str, expected: str) -> Any:
-        if token in _PUNCTUATION:
-            self.fail(expected)
+    def _key(self) -> str:
+        if self.token.startswith(_QUOTES):
+            return self._string()
+        name = _unescaped(self.token, _KEY_ESCAPE)
+        if not _is_identifier(name):
+            self.fail("a key")
+        self._advance()
+        return name
+
+    def _string(self) -> str:
         try:
-            value = _decode(token)
+            text = _unescaped(self.token[1:-1], _ESCAPE)
         except ValueError:
-            self.fail(expected)
+            self.fail("only valid escapes (a backslash itself is \\\\) in the text")
+        self._advance()
+        return text
+
+    def _scalar(self) -> Any:
+        if self.token.startswith(_QUOTES):
+            return self._string()
+        if len(self.token) > _LONGEST_NUMBER:
+            self.fail(f"a number of at most {_LONGEST_NUMBER} digits, or text in quotes")
+        try:
+            value = _decode(self.token)
+        except ValueError:
+            self.fail("a value (text needs quotes)")
         self._advance()
         return value

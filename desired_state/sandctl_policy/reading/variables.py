@@ -1,6 +1,7 @@
 """`${VAR}` in values, filled from the process, then `.env`, then the file's own `env` block."""
 
 import io
+import json
 import re
 from collections.abc import Mapping
 from functools import cached_property
@@ -25,9 +26,9 @@ class Variables:
         flat = block.value if block and isinstance(block.value, dict) else {}
         nested = flat["vars"].value if "vars" in flat and isinstance(flat["vars"].value, dict) else {}
         self._block = {
-            name: node.value if isinstance(node.value, str) else node.text
+            name: node.value if isinstance(node.value, str) else node.text or json.dumps(node.value)
             for name, node in (nested | flat).items()
-            if node.value is not None
+            if isinstance(node.value, str | int | float)
         }
         self.used: dict[str, str] = {}
 

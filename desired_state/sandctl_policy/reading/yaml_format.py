@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from sandctl_policy.errors import Fault, PolicyError
-from sandctl_policy.reading.limits import Budget, check_depth
+from sandctl_policy.errors import Fault, PolicyError, key_only
+from sandctl_policy.reading.limits import MOST_LEVELS, Budget, check_depth
 from sandctl_policy.tree import Node, Source
 
 _WORDS = {
@@ -30,16 +30,17 @@ class _Built(NamedTuple):
     height: int
 
 
-def parse_yaml(text: str, path: str, budget: Budget, depth: int) -> Node | None:
-    """None for a file that holds no document."""
+def parse_yaml(text: str, path: str, budget: Budget, depth: int, faults: list[Fault]) -> Node | None:
+    """None for a file that holds no document. What leaves the rest readable is added to `faults`."""
     try:
-        return _Builder(yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)), path, budget).run(
-            depth
-        )
+        events = yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        return _Builder(events, path, budget, faults).run(depth)
     except yaml.MarkedYAMLError as error:
         lines = text.split("\n")
         line = min(error.problem_mark.line, len(lines) - 1) if error.problem_mark else 0
         problem = f"{error.problem}"
+        if "nesting depth" in problem:  # libyaml reads ahead, and can meet its own, higher limit first
+            check_depth(MOST_LEVELS + 1, Source(path, line + 1))
         if error.context and error.context_mark:
             problem += f" ({error.context}, from line {error.context_mark.line + 1})"
         if re.match(r" *\t", lines[line]):
@@ -62,12 +63,12 @@ def _scalar(text: str) -> Any:
 
 
 class _Builder:
-    def __init__(self, events: Iterator[Any], path: str, budget: Budget) -> None:
+    def __init__(self, events: Iterator[Any], path: str, budget: Budget, faults: list[Fault]) -> None:
         self._events = events
         self._path = path
         self._budget = budget
         self._anchors: dict[str, _Built] = {}
-        self._faults: list[Fault] = []
+        self._faults = faults
 
     def run(self, depth: int) -> Node | None:
         root = None
@@ -77,8 +78,6 @@ class _Builder:
                 if root is not None and node.value is not None:
                     raise PolicyError.at(node.source, "a second YAML document starts here; keep only one")
                 root = node if node.value is not None else root
-        if self._faults:
-            raise PolicyError(self._faults)
         return root
 
     def _build(self, event: Any, depth: int) -> _Built:
@@ -86,8 +85,9 @@ class _Builder:
         if isinstance(event, yaml.AliasEvent):
             return self._alias(event.anchor or "", source, depth)
         if event.tag not in _KNOWN_TAGS:
+            # Neither a tag nor an alias is quoted: it may be a password that starts with ! or *.
             raise PolicyError.at(
-                source, f"the YAML tag {event.tag} is not supported; remove it, or quote the value"
+                source, "this YAML tag is not supported; remove it, or quote a value that starts with !"
             )
         if isinstance(event, yaml.ScalarEvent):
             is_text = event.tag in ("!", _TAG + "str") or (event.tag is None and not event.implicit[0])
@@ -109,7 +109,7 @@ class _Builder:
     def _alias(self, name: str, source: Source, depth: int) -> _Built:
         if name not in self._anchors:
             raise PolicyError.at(
-                source, f"*{name} names no finished anchor; quote a value that starts with *"
+                source, "this alias names no finished anchor; quote a value that starts with *"
             )
         built = self._anchors[name]
         self._budget.spend(built.size, source)
@@ -133,7 +133,7 @@ class _Builder:
             elif key.text in own:
                 first = own[key.text].source.line
                 self._faults.append(
-                    Fault(key.source, f"{key.text} is given twice (also on line {first}); keep one")
+                    Fault(key.source, f"{key_only(key.text)} is given twice (also on line {first}); keep one")
                 )
             else:
                 own[key.text] = replace(child, source=key.source)

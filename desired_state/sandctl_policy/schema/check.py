@@ -13,12 +13,12 @@ from typing import Any
 
 from jsonschema import Draft202012Validator
 
-from sandctl_policy.errors import Fault
+from sandctl_policy.errors import Fault, key_only
 from sandctl_policy.reading.variables import Variables, names_in
 from sandctl_policy.schema.forms import DURATION_FORMS, canonical
 from sandctl_policy.schema.hints import is_comment, unknown_key
 from sandctl_policy.schema.parts import Schema, child_schema, kinds
-from sandctl_policy.tree import Node, Source, Unresolved
+from sandctl_policy.tree import UNREAD, UNUSABLE, Node, Source, Unresolved
 from sandctl_policy.units import is_bare_number
 
 # The walk visits children itself, so each value is held only to its own keywords.
@@ -32,7 +32,6 @@ _KIND_NAMES = {
     "string": "text",
 }
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_UNUSABLE = re.compile("[\0\ud800-\udfff]")
 
 
 class Checker:
@@ -50,6 +49,8 @@ class Checker:
     def check(self, node: Node, schema: Schema, path: str = "") -> Node | None:
         """None where the value is to be left out."""
         node = replace(node, source=replace(node.source, key=path or None))
+        if node.value is UNREAD:
+            return None
         if schema.get("x-unused"):
             self.unused.append(node.source)
             return None
@@ -87,9 +88,11 @@ class Checker:
     def _members(self, members: dict[str, Node], schema: Schema, path: str) -> dict[str, Node]:
         kept = {}
         for name, child in members.items():
-            key = f"{path}.{name}" if path else name
+            # `{TOKEN:abc}` is one key with no value.
+            label = key_only(name) if child.value is None else name
+            key = f"{path}.{label}" if path else label
             inner = child_schema(schema, name)
-            if _UNUSABLE.search(name):
+            if UNUSABLE.search(name):
                 self.faults.append(Fault(child.source, "a key holds a NUL or a broken character; remove it"))
             elif inner is None:
                 if not is_comment(name) and (message := unknown_key(name, child, schema, path)):
@@ -101,7 +104,7 @@ class Checker:
     def _expectation(self, value: Any, schema: Schema) -> str | None:
         if isinstance(value, float) and not math.isfinite(value):
             return "expected a finite number"
-        if isinstance(value, str) and _UNUSABLE.search(value):
+        if isinstance(value, str) and UNUSABLE.search(value):
             return "expected text with no NUL or broken character"
         if id(schema) not in self._validators:
             own = {keyword: schema[keyword] for keyword in _OWN_KEYWORDS if keyword in schema}
@@ -119,14 +122,15 @@ class Checker:
             )
         if error.validator == "required":
             return f"expected it to have {' and '.join(schema['required'])}"
-        # Cut at the `=`: what follows is a value, and may be a secret.
-        return f"the name {str(error.instance).split('=')[0]!r} is not allowed here; write `NAME: value`"
+        return f"the name {key_only(str(error.instance))!r} is not allowed here; write `NAME: value`"
 
     def _canonical(self, node: Node, schema: Schema) -> Node | None:
         form, source = schema["format"], node.source
         if isinstance(node.value, list) and any(item.source.template for item in node.value):
             shown = "\n".join(item.source.template or item.value for item in node.value)
             source = replace(source, template=shown)
+        if form == "ulimit" and any(isinstance(part.value, Unresolved) for _, part in node.leaves()):
+            return Node(Unresolved(f"{node.at('soft', default='')}:{node.at('hard', default='')}"), source)
         try:
             value = canonical(form, node.plain(), self._folder_of(source))
         except ValueError as error:
@@ -163,7 +167,7 @@ def _coerce(node: Node, schema: Schema) -> Any:
             return word if word in schema["enum"] else value
         if "boolean" in wanted:
             return _BOOLEANS.get(word, value)
-        if "string" not in wanted and re.fullmatch(r"[-+]?(\d{1,30}\.?\d*|\.\d+)", word, re.ASCII):
+        if "string" not in wanted and re.fullmatch(r"[-+]?(\d{1,30}(\.\d*)?|\.\d+)", word, re.ASCII):
             value = float(word) if "." in word else int(word)
     elif isinstance(value, int | float):
         if "string" in wanted and (isinstance(value, bool) or not {"number", "integer"} & set(wanted)):

@@ -82,6 +82,8 @@ def _ulimit(value: Any) -> str:
     if match is None:
         raise ValueError('expected a number, "soft:hard", or {soft, hard}')
     soft, hard = int(match[1]), int(match[2] or match[1])
+    if max(soft, hard) >= 2**63:
+        raise ValueError("expected limits below 2^63, or -1 for none")
     if hard != -1 and not 0 <= soft <= hard:
         raise ValueError("expected a soft limit no higher than the hard one")
     return f"{soft}:{hard}"

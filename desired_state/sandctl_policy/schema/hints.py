@@ -1,5 +1,6 @@
 """What to say about a key that the schema does not have."""
 
+import re
 from collections.abc import Iterator
 from difflib import get_close_matches
 
@@ -25,7 +26,7 @@ def unknown_key(name: str, node: Node, schema: Schema, path: str) -> str | None:
     if "." in name and first in known:
         return f"dots don't nest keys; write {first} as a section"
     if not schema.get("x-open"):
-        nearest = _nearest(name, known, 0.8)
+        nearest = _nearest(name, known, 0.85)
         if not nearest and (home := _home_of(name, path)):
             return f"not a key here; it belongs at {home}"
         nearest = nearest or _nearest(name, known, 0.6)
@@ -34,9 +35,9 @@ def unknown_key(name: str, node: Node, schema: Schema, path: str) -> str | None:
     for key, cutoff in _GUARDED.items():
         if key in known and _nearest(name, [key], cutoff):
             return f"unknown key; did you mean {key}?"
-    if "sandbox" in known or not path:
+    if "workspace" in known or not path:  # an agent, the defaults or the top level
         misplaced = _nearest(name, ["sandbox"], 0.8) or (name if name in _MISPLACED else None)
-        if misplaced and not path.endswith("tools"):
+        if misplaced:
             return f"not read here; it belongs at {_home_of(misplaced, path)}"
     if name == "tools" and (node.get("sandbox") or node.get("deny")):
         return "not read here; it belongs at the top level, or in one agent"
@@ -53,11 +54,14 @@ def _home_of(name: str, path: str) -> str | None:
     homes = [home for home in _paths(POLICY) if home.split(".")[-1] == name]
     if not homes:
         return None
-    home = next((home for home in homes if path and home.startswith(path)), homes[0])
-    if path.startswith(("agents.list", "agents.entries")):
-        agent = ".".join(path.split(".")[: 2 if path.startswith("agents.list") else 3])
-        return home.replace("agents.defaults", agent)
-    return home
+    if name == "tools" and path.endswith(".sandbox"):
+        homes = ["tools.sandbox.tools"]
+    agent = re.match(r"agents\.(list\[\d+\]|entries\.[^.]+)", path)
+    if agent:
+        homes = [
+            re.sub(r"^agents\.defaults\.|^(?=tools\b)", lambda _: f"{agent[0]}.", home) for home in homes
+        ]
+    return next((home for home in homes if path and home.startswith(path)), homes[0])
 
 
 def _paths(schema: Schema, prefix: str = "") -> Iterator[str]:

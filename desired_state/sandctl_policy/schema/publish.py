@@ -34,6 +34,8 @@ def _publish(schema: Schema) -> Schema:
         others = schema.get("additionalProperties")
         rules["additionalProperties"] = bool(schema.get("x-open")) if others is None else _publish(others)
     elif "array" in wanted:
+        if "properties" in schema["items"]:
+            rules["type"] = [*wanted, "null"]
         return notes | {"anyOf": [rules | {"items": _publish(schema["items"])}, _INCLUDED_LIST]}
     elif "enum" in schema or (wanted and "string" not in wanted):
         return notes | {"anyOf": [rules, _VARIABLE]}
