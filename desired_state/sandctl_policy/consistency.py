@@ -13,6 +13,7 @@ from sandctl_policy.sessions import find_session, scoped_key
 from sandctl_policy.settings import OWN_WHEN_SHARED
 from sandctl_policy.spec import AGENT_WORKSPACE, HOME, SOCKETS, Mount
 from sandctl_policy.targets import Targets
+from sandctl_policy.tree import Node, Unresolved
 from sandctl_policy.units import format_size
 
 
@@ -33,23 +34,32 @@ def contradictions(policy: Policy) -> list[Fault]:
     return faults
 
 
-def _mount_clashes(agent: Agent) -> Iterator[Fault]:
-    nodes = agent.settings.nodes
+def _own_mounts(agent: Agent) -> dict[str, str]:
     taken = {HOME: "the sandbox's home", SOCKETS: "sandctl's sockets"}
     if agent.settings["workspaceAccess"] != "none":
         taken[AGENT_WORKSPACE] = "the agent's workspace"
-    wanted = [(nodes["docker.workdir"].value, nodes["docker.workdir"])]
-    wanted += [(node.value.split(":")[0], node) for node in nodes["docker.tmpfs"].value]
-    wanted += [(Mount.parse(node.value).target, node) for node in nodes["docker.binds"].value]
-    # The same bind in the defaults and in an agent is one mount.
-    for target, node in {(target, node.value): (target, node) for target, node in wanted}.values():
-        is_tmpfs = node in nodes["docker.tmpfs"].value
-        if within(target, SOCKETS) or target in taken:
-            holder = taken.get(target, taken[SOCKETS])
+    return taken
+
+
+def _mount_clashes(agent: Agent) -> Iterator[Fault]:
+    nodes = agent.settings.nodes
+    workdir = nodes["docker.workdir"]
+    # By value, since the same bind in the defaults and in an agent is one mount.
+    binds = {node.value: node for node in nodes["docker.binds"].value}
+    mounts = [(workdir.value, workdir), *((Mount.parse(text).target, node) for text, node in binds.items())]
+    yield from _clashes(mounts, _own_mounts(agent))
+    # A mount takes the place of a tmpfs, so those clash only with one another.
+    tmpfs = {node.value: node for node in nodes["docker.tmpfs"].value}
+    yield from _clashes([(text.split(":")[0], node) for text, node in tmpfs.items()], {})
+
+
+def _clashes(wanted: list[tuple[str, Node]], taken: dict[str, str]) -> Iterator[Fault]:
+    for target, node in wanted:
+        if isinstance(node.value, Unresolved):
+            continue
+        if holder := "sandctl's sockets" if within(target, SOCKETS) else taken.get(target):
             yield Fault(node.source, f"{target} is already used for {holder}; choose another path")
-        # A bind takes the place of a built-in tmpfs.
-        if target and not (is_tmpfs and not node.source.key):
-            taken[target] = node.source.key or "the workspace"
+        taken[target] = node.source.key or "the workspace"
 
 
 def _bad_sessions(policy: Policy, agent: Agent) -> Iterator[Fault]:
@@ -98,6 +108,13 @@ def _without_effect(policy: Policy, agent: Agent) -> Iterator[Fault]:
             )
         elif not find_session(policy, agent.id, node.value).sandboxed:
             yield Fault(node.source, "the main session has no sandbox under mode non-main")
+    mounted = {*_own_mounts(agent), settings["docker.workdir"]}
+    mounted |= {Mount.parse(bind).target for bind in settings["docker.binds"]}
+    for node in settings.nodes["docker.tmpfs"].value:
+        if node.source.key and (path := node.value.split(":")[0]) in mounted:
+            yield Fault(
+                node.source, f"has no effect: {path} is mounted from the host, and its files are kept"
+            )
     for name, source in agent.tools.allow.rules.items():
         if source.key and agent.tools.deny.level == "default" and name in agent.tools.deny.rules:
             yield Fault(

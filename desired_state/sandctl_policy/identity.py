@@ -17,7 +17,9 @@ def agent_id(text: str) -> str:
     text = text.strip().lower()
     if re.fullmatch(r"[a-z0-9][a-z0-9_-]{0,63}", text):
         return text
-    return re.sub(r"[^a-z0-9_-]+", "-", text).strip("-")[:64] or "main"
+    cut = re.sub(r"[^a-z0-9_-]+", "-", text).strip("-")[:64] or "main"
+    # Keys are parsed with this too, so what it gives must pass through it unchanged.
+    return cut if cut == text else agent_id(cut)
 
 
 @dataclass(frozen=True)

@@ -38,11 +38,12 @@ def host_mounts(target: Target) -> Iterator[HostMount]:
     for mount in spec.host_mounts:
         node = lines.get(mount, workspace)
         if not isinstance(node.value, Unresolved):
-            yield HostMount(mount, node.source, settings[OVERRIDE] is True)
+            yield HostMount(mount, node.source, bool(settings[OVERRIDE]))
 
 
 def _spellings(path: str) -> set[str]:
-    return {path, os.path.realpath(path)}
+    """Empty for a path that still starts with an unset variable."""
+    return {path, os.path.realpath(path)} if os.path.isabs(path) else set()
 
 
 class MountRules:
@@ -51,15 +52,14 @@ class MountRules:
     def __init__(self, policy: Policy, engine_socket: str | None, private: Iterable[str] = ()) -> None:
         """`private` adds folders that hold state, storage or sockets, of any instance."""
         targets = Targets(policy)
-        self.mounts = [
-            found
-            for agent in policy.agents.values()
-            for found in host_mounts(targets.of_agent(agent))
+        self.mounts: list[HostMount] = []
+        for agent in policy.agents.values():
+            target = targets.of_agent(agent)
             # The binds of an agent that is off are still checked; its workspace is never mounted.
-            if agent.sandboxed or found.mount.source != agent.workspace.value
-        ]
+            unmounted = None if agent.sandboxed else target.spec.workspace
+            self.mounts += [found for found in host_mounts(target) if found.mount.source != unmounted]
         self._writable = {os.path.realpath(m.mount.source): m for m in self.mounts if m.mount.writable}
-        self._engine_socket = _spellings(engine_socket) if engine_socket else set()
+        self._engine_socket = _spellings(os.path.abspath(engine_socket)) if engine_socket else set()
         state = [policy.controller["stateDir"], user_state_folder(), *private]
         self._private = {spelling for folder in state for spelling in _spellings(folder)}
         roots = {policy.controller["ipcDir"], *(a.settings["workspaceRoot"] for a in policy.agents.values())}

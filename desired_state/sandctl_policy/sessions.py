@@ -40,7 +40,10 @@ def find_session(policy: Policy, agent: str | None, session: str | None) -> Sess
         return Session(owner, session, "main", True)
     if ":" in session or session == "global":
         name = inside[1] if inside else session
-        return Session(owner, session, name, session == f"agent:{owner.id}:main")
+        is_main = session == f"agent:{owner.id}:main"
+        if name == "main" and not is_main and owner.settings["mode"] == "non-main":
+            name = session  # `agent:Work:main` is sandboxed, so it can't go by the name of one that is not
+        return Session(owner, session, name, is_main)
     name = session.lower() or "main"
     return Session(owner, f"agent:{owner.id}:{name}", name, name == "main")
 
@@ -89,6 +92,8 @@ def session_key(policy: Policy, agent: str | None = None, session: str | None = 
 
 
 def chat_key(policy: Policy, user: str, chat: str, agent: str | None = None) -> Key:
+    if not user or not chat:
+        raise InvalidSelection("a chat's sandbox needs both a user id and a chat id")
     owner = listed_agent(policy, agent) if agent else policy.default_agent
     require_sandboxed(owner)
     return Key(owner.id, user=user, chat=chat)

@@ -38,7 +38,7 @@ class Approvals:
 
     def exposure(self, path: str) -> Exposure | None:
         for step, rest in steps(path):
-            folder = next((folder for folder in self.writable if within(step, folder)), None)
+            folder = min((folder for folder in self.writable if within(step, folder)), default=None)
             if folder is not None:
                 return Exposure(path, os.path.normpath(os.path.join(step, *rest)), folder)
         return None

@@ -1,0 +1,104 @@
+import pytest
+
+from policy.writing import docker, load, sandbox, spec, write
+from sandctl_policy.schema.keys import DOCKER
+from sandctl_policy.settings import leaf_keys
+from sandctl_policy.spec import config_hash
+
+HASHED = {
+    "containerPrefix": "box-",
+    "workdir": "/src",
+    "readOnlyRoot": False,
+    "tmpfs": ["/tmp:size=64m"],
+    "network": "bridge",
+    "user": "1234:1234",
+    "capDrop": ["NET_RAW"],
+    "env": {"A": "1"},
+    "setupCommand": "true",
+    "ulimits": {"nofile": 64},
+    "seccompProfile": "/srv/example/profile.json",
+    "apparmorProfile": "strict",
+    "runtime": "runsc",
+    "dns": ["192.0.2.1"],
+    "extraHosts": ["example.org:192.0.2.2"],
+    "binds": ["/srv/example/data:/data:ro"],
+}
+NOT_HASHED = {
+    "image": "example.org/other:1",
+    "initCommand": "true",
+    "memory": "1g",
+    "memorySwap": -1,
+    "cpus": 2,
+    "pidsLimit": 9,
+    "dangerouslyAllowHostAccess": True,
+}
+
+
+def hash_of(document, salt="salt"):
+    return config_hash(spec(load(document)).fields(salt))
+
+
+@pytest.mark.parametrize(
+    ("document", "pinned"),
+    [
+        (sandbox(), "v1-6e82fedde6b831af8eb61b933c6ac8fb"),
+        (
+            sandbox({"id": "main", "workspace": "/srv/example/app"}, workspaceAccess="rw"),
+            "v1-34a9adfe48fdd279b6ec5e520bbdd10c",
+        ),
+        (docker(**HASHED), "v1-3a70e023beb0794148066448037d4c24"),
+    ],
+    ids=["built-in", "workspace", "every key"],
+)
+def test_an_upgrade_recreates_no_container(document, pinned):
+    assert hash_of(document) == pinned
+
+
+@pytest.mark.parametrize("key", [key for key, _ in leaf_keys(DOCKER)])
+def test_the_hash_follows_exactly_what_a_live_container_cannot_change(key):
+    changed = hash_of(docker(**{key: (HASHED | NOT_HASHED)[key]}))
+    assert (changed != hash_of(sandbox())) is (key in HASHED)
+
+
+def test_spelling_out_the_defaults_or_changing_upkeep_keeps_the_hash():
+    spelled = {key: schema["default"] for key, schema in leaf_keys(DOCKER) if "default" in schema}
+    document = sandbox(
+        {"id": "main", "workspace": "not-mounted"}, docker=spelled, idleTimeout="1m", prune={"idleHours": 1}
+    )
+    assert hash_of(document) == hash_of(sandbox())
+
+
+@pytest.mark.parametrize(
+    ("key", "one", "other"),
+    [
+        ("env", {"A": 1, "B": True}, {"B": "true", "A": "1"}),
+        ("tmpfs", ["/a:size=1m,noexec", "/b"], ["/b/", "/a:noexec, size=1024k"]),
+        ("capDrop", ["NET_RAW", "CHOWN"], ["cap_chown", "net_raw", "CHOWN"]),
+        ("capDrop", ["ALL"], ["all", "CHOWN"]),
+        ("binds", ["a:/a", "b:/b:ro"], ["./x/../b/:/b/:RO,cached", "a:/a:rw"]),
+        ("ulimits", {"nofile": 8}, {"nofile": {"soft": 8, "hard": "8"}}),
+        ("user", "root:root", "0:00"),
+        ("setupCommand", "a\nb\n", ["a", "b"]),
+        ("extraHosts", ["example.org:2001:db8::1"], ["example.org=[2001:DB8:0::1]"]),
+        ("workdir", "/src", "//src/"),
+    ],
+)
+def test_two_spellings_of_one_value_have_one_hash(key, one, other):
+    assert hash_of(docker(**{key: one})) == hash_of(docker(**{key: other}))
+
+
+def test_the_order_of_name_servers_matters():
+    servers = ["192.0.2.1", "192.0.2.2"]
+    assert hash_of(docker(dns=servers)) != hash_of(docker(dns=servers[::-1]))
+
+
+def test_a_seccomp_profile_is_hashed_by_its_content():
+    for name, action in (("a", "ERRNO"), ("b", "ERRNO"), ("c", "ALLOW")):
+        write({"defaultAction": f"SCMP_ACT_{action}"}, name)
+    a, b, c = (hash_of(docker(seccompProfile=name)) for name in "abc")
+    assert a == b != c
+
+
+def test_env_digests_differ_by_salt_and_by_name():
+    found = spec(load(docker(env={"A": "same", "B": "same"})))
+    assert len({found.fields(salt)[f"docker.env.{name}"] for salt in "12" for name in "AB"}) == 4
