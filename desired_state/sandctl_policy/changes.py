@@ -1,7 +1,7 @@
 """Names what differs between two sets of fields, and whether each difference gives or takes access."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from sandctl_policy.spec import Fields
@@ -40,6 +40,12 @@ def _ranked(order: dict[Any, int], otherwise: int) -> Rule:
     return lambda old, new: "widens" if order.get(new, otherwise) > order.get(old, otherwise) else "revokes"
 
 
+def _ranked_alike(order: dict[Any, int], otherwise: int) -> Rule:
+    """As `_ranked`, where the values that `order` names and ranks equally stand for one another."""
+    rule = _ranked(order, otherwise)
+    return lambda old, new: "same" if old in order and order[old] == order.get(new) else rule(old, new)
+
+
 def _grant(old: Any, new: Any) -> Access:
     return "widens" if old is None else "revokes" if new is None else "same"
 
@@ -56,7 +62,8 @@ def _user(old: Any, new: Any) -> Access:
 _RULES: dict[str, Rule] = {
     "mode": _ranked({"all": 0, "non-main": 1, "off": 2}, 2),
     "scope": _ranked({"session": 0, "agent": 1, "shared": 2}, 2),
-    "backend": _ranked({"docker": 0, "podman": 0}, 1),
+    "agents": _grant,
+    "backend": _ranked_alike({"docker": 0, "podman": 0}, 1),
     "workspace": lambda old, new: "widens" if old is None else "revokes",
     "workspaceAccess": _ranked(ACCESS_ORDER, 2),
     "tools.allow": _grant,
@@ -68,7 +75,7 @@ _RULES: dict[str, Rule] = {
     "docker.env": _grant,
     "docker.network": _ranked({"none": 0, "host": 2}, 1),
     "docker.readOnlyRoot": _ranked({True: 0}, 1),
-    "docker.runtime": _ranked({None: 1, "runc": 1, "crun": 1}, 0),
+    "docker.runtime": _ranked_alike({None: 1, "runc": 1, "crun": 1}, 0),
     "docker.seccompProfile": _ranked({None: 1, "unconfined": 2}, 0),
     "docker.user": _user,
 }
@@ -79,9 +86,16 @@ def _access(field: str, old: Any, new: Any) -> Access:
     rule = None if field == "docker.env.LANG" else _RULES.get(".".join(field.split("[")[0].split(".")[:2]))
     if rule is None:
         return "same"
-    if old is not None and (isinstance(old, Unresolved) or isinstance(new, Unresolved)) and new is not None:
+    if isinstance(new, Unresolved) and rule is not _restriction:
         return "widens"  # it can't be known, and a reviewer should look
-    return rule(old, new)
+    return "widens" if isinstance(old, Unresolved) and new is not None else rule(old, new)
+
+
+def _is_move(field: str, old: object, new: object) -> bool:
+    """Whether what is lost is exchanged for something that was out of reach."""
+    if field == "docker.network":
+        return old != "host" and new != "none"
+    return field == "workspace" and new is not None
 
 
 def shown(field: str, value: Any) -> Any:
@@ -126,4 +140,6 @@ def compare(old: Fields, new: Fields, *, forces_recreate: bool = False) -> list[
             if field.startswith(_HIDDEN):
                 was, now = was and "(set)", now and ("(changed)" if was else "(set)")
             changes.append(Change(field, shown(field, was), shown(field, now), access, forces_recreate))
+            if access == "revokes" and _is_move(field, was, now):
+                changes.append(replace(changes[-1], access="widens"))
     return changes

@@ -27,28 +27,37 @@ def load_pair(old: str, new: str, environ: Mapping[str, str]) -> tuple[Policy, P
     Either may be a pipe, as in `diff <(git show main:sandctl.yaml) sandctl.yaml`.
     """
     home = next((os.path.dirname(path) for path in (new, old) if os.path.isfile(path)), os.getcwd())
+    piped: dict[str, bytes] = {}
 
-    def load(path: str) -> Policy:
-        is_pipe = os.path.exists(path) and not os.path.isfile(path) and not os.path.isdir(path)
-        named = os.path.join(home, f"(pipe {os.path.basename(path)})") if is_pipe else path
+    def placed(path: str) -> str:
+        if not os.path.exists(path) or os.path.isfile(path) or os.path.isdir(path):
+            return path
+        name = os.path.join(home, f"(pipe {os.path.basename(path)})")
+        with open(path, "rb") as pipe:
+            piped[name] = pipe.read(MOST_BYTES + 1)
+        return name
 
-        def read(wanted: str) -> bytes | None:
-            if not is_pipe or wanted != named:
-                return read_regular_file(wanted)
-            with open(path, "rb") as pipe:
-                return pipe.read(MOST_BYTES + 1)
+    def read(path: str) -> bytes | None:
+        return piped[path] if path in piped else read_regular_file(path)
 
-        def moved(source: Source) -> str:
-            folder, own = folder_of(source), os.path.dirname(named)
-            return (
-                os.path.normpath(os.path.join(home, os.path.relpath(folder, own)))
-                if within(folder, own)
-                else folder
-            )
+    old, new = placed(old), placed(new)
+    after = Loader(new, environ, Files(read), keep_unset=True).policy()
+    own = os.path.dirname(old)
 
-        return Loader(named, environ, Files(read), keep_unset=True, folder_of=moved).policy()
+    def at_home(path: str) -> str:
+        return os.path.normpath(os.path.join(home, os.path.relpath(path, own))) if within(path, own) else path
 
-    return load(old), load(new)
+    def read_old(path: str) -> bytes | None:
+        # A lone copy of the old file has no includes, profiles or `.env` beside it.
+        content = read(path)
+        return read(at_home(path)) if content is None and path != old else content
+
+    def old_folder(source: Source) -> str:
+        # A profile is compared by its content, so each side must read its own.
+        stays = source.file in after.files or (source.key or "").endswith(".seccompProfile")
+        return folder_of(source) if stays else at_home(folder_of(source))
+
+    return Loader(old, environ, Files(read_old), keep_unset=True, folder_of=old_folder).policy(), after
 
 
 def diff(old: Policy, new: Policy) -> list[dict[str, Any]]:
@@ -57,9 +66,12 @@ def diff(old: Policy, new: Policy) -> list[dict[str, Any]]:
     actions = []
     if changes := compare(*_controller_fields(old, new)):
         actions.append(_action("update", "controller", "controller", "", changes))
-    for name in {**old.agents, **new.agents}:
-        was, now = old.agents.get(name), new.agents.get(name)
-        if was and now and (changes := compare(_agent_fields(was), _agent_fields(now))):
+    for name, agent in new.agents.items():
+        changes = compare(_agent_fields(old.agent_or_defaults(name)), _agent_fields(agent))
+        if name not in old.agents:
+            # Its sandbox is listed below. That it has none, or is less confined than the rest, would not be.
+            changes = [change for change in changes if change.access == "widens"]
+        if changes:
             actions.append(_action("update", "agent", name, "", changes))
     keys_before, keys_after = dict(_sandboxes(before)), dict(_sandboxes(after))
     for key in {**keys_after, **keys_before}:
@@ -108,11 +120,16 @@ def _sandboxes(targets: Targets) -> Iterator[tuple[str, Target]]:
 
 
 def _sandbox_changes(old: Target, new: Target) -> list[Change]:
+    in_both = {agent.id for agent in old.agents} & {agent.id for agent in new.agents}
+
     def fixed(target: Target) -> Fields:
         return {"docker.image": target.spec.image, **target.spec.fields("")}
 
     def live(target: Target) -> Fields:
-        return {OVERRIDE: target.settings[OVERRIDE], **target.spec.limits.fields(), **target.live_fields("")}
+        users = {"agents": sorted(agent.id for agent in target.agents), OVERRIDE: target.settings[OVERRIDE]}
+        # An agent that joins or leaves is one change, not one for each of its tools.
+        staying = replace(target, agents=tuple(agent for agent in target.agents if agent.id in in_both))
+        return users | target.spec.limits.fields() | staying.live_fields("")
 
     return [replace(c, forces_recreate=True) for c in compare(fixed(old), fixed(new))] + compare(
         live(old), live(new)

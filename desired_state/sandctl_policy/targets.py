@@ -29,7 +29,7 @@ class Target:
         fields: Fields = {key: self.settings[key] for key in _LIVE_KEYS}
         fields["docker.initCommand"] = self.spec.init and digest(salt, self.spec.init)
         for agent in self.agents:
-            whose = f"[{agent.id}]" if len(self.agents) > 1 else ""
+            whose = f"[{agent.id}]" if self.settings["scope"] == "shared" else ""
             fields[f"tools.allow{whose}"] = sorted(agent.tools.allow.rules) or ["*"]
             fields[f"tools.deny{whose}"] = sorted(agent.tools.deny.rules | agent.tools.outer_deny)
         return fields
