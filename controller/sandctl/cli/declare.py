@@ -15,6 +15,7 @@ from sandctl.cli.opening import NO_POLICY, find_source, load_to_show, warn_about
 from sandctl.cli.render_plan import idle_policy_note, show_plan
 from sandctl_policy.errors import PolicyError
 from sandctl_policy.paths import absolute
+from sandctl_policy.reading.discovery import OWN_NAMES
 from sandctl_policy.tree import Source, short_path
 
 _SCHEMA_FILE = "sandctl.schema.json"
@@ -31,7 +32,9 @@ def init(context: typer.Context, config: options.Config = None) -> None:
 
     from sandctl_policy.schema.publish import json_schema
 
-    path = absolute(config or context.find_root().params.get("config") or "sandctl.yaml", os.getcwd())
+    named = config or context.find_root().params.get("config") or os.environ.get("SANDCTL_CONFIG")
+    # A new sandctl.yaml would be found ahead of a sandctl.json, and leave its sandboxes behind.
+    path = absolute(named or next(filter(os.path.lexists, OWN_NAMES), OWN_NAMES[0]), os.getcwd())
     folder = os.path.dirname(path)
     # Two projects in folders of one name must not share an instance.
     stem = re.sub(r"[^a-z0-9]+", "-", os.path.basename(folder).lower())[:40].strip("-") or "sandboxes"
@@ -41,7 +44,7 @@ def init(context: typer.Context, config: options.Config = None) -> None:
         .read_text()
         .replace("NAME", f"{stem}-{secrets.token_hex(2)}")
     )
-    if path.endswith((".json", ".json5")):
+    if path.lower().endswith((".json", ".json5")):
         text = json.dumps({"$schema": f"./{_SCHEMA_FILE}", **yaml.safe_load(text)}, indent=2) + "\n"
     os.makedirs(folder, exist_ok=True)
     try:
