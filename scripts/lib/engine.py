@@ -23,6 +23,9 @@ def main(request: str) -> None:
         path = "ENV PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
         api.import_image_from_file(sys.argv[2], *PARENT, changes=[path, *trusted, 'CMD ["bash"]'])
         api.inspect_image(":".join(PARENT))
+    elif request == "remove-image":
+        if api.images(sys.argv[2]):
+            api.remove_image(sys.argv[2])
     else:
         sys.exit(f"unknown request: {request}")
 

@@ -62,25 +62,19 @@ def test_list_shows_each_sandbox_and_whether_it_matches_the_file(world):
     first = world.current("agent:a")
     assert listed["browsers"] == []
     assert listed["containers"][0] | {"lastUsedAtMs": 0} == {
-
-            "containerName": first.name,
-            "sessionKey": "agent:a",
-            "agentId": "a",
-            "running": True,
-            "busy": False
-        ,
-
-            "state": "stale",
-            "reason": "docker.image changed",
-            "image": world.outside.base,
-            "imageMatch": False
-        ,
-
-            "configHash": first.labels["sandctl.hash"],
-            "configMatch": True,
-            "createdAtMs": first.created_at * 1000,
-            "lastUsedAtMs": 0
-        ,
+        "containerName": first.name,
+        "sessionKey": "agent:a",
+        "agentId": "a",
+        "running": True,
+        "busy": False,
+        "state": "stale",
+        "reason": "docker.image changed",
+        "image": world.outside.base,
+        "imageMatch": False,
+        "configHash": first.labels["sandctl.hash"],
+        "configMatch": True,
+        "createdAtMs": first.created_at * 1000,
+        "lastUsedAtMs": 0,
     }
     header, one, two = world.cli("list").out.splitlines()[:3]
     assert header.split()[:6] == ["NAME", "STATE", "IMAGE", "MATCHES", "AGE", "IDLE"]

@@ -106,7 +106,8 @@ def test_start_undoes_a_stop_a_kill_and_a_pause(bench, world):
     ):
         end()
         until(lambda status=status: bench.seen(container).status == status)
-        assert bench.engine.inspect(container.id).exit_code == code
+        details = bench.engine.inspect(container.id)
+        assert (details.status, details.exit_code) == (status, code)
         with pytest.raises(EngineError):
             bench.engine.exec(container.id, ["true"])
         bench.engine.start(bench.seen(container))

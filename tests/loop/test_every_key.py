@@ -44,7 +44,7 @@ SANDBOX = {
     "docker.ulimits": ({"nofile": {"soft": 100, "hard": 200}}, "recreate"),
     "docker.seccompProfile": ("../profile.json", "recreate"),
     "docker.apparmorProfile": ("unconfined", "recreate", ALLOW),
-    "docker.runtime": ("runc", "recreate"),
+    "docker.runtime": ("io.containerd.runc.v2", "recreate"),
     "docker.dns": (["192.0.2.53"], "recreate"),
     "docker.extraHosts": (["files.example.org:192.0.2.10"], "recreate"),
     "docker.binds": (["../data:/data:ro"], "recreate"),

@@ -73,7 +73,8 @@ class FakeEngine:
 
     def inspect(self, container_id):
         self.before("inspect")
-        return self._entry(container_id).details
+        entry = self._entry(container_id)
+        return replace(entry.details, status=entry.container.status)
 
     def logs(self, container_id):
         return ""
@@ -96,7 +97,7 @@ class FakeEngine:
         )
         with self._lock:
             self._require_free(request.name, "pending")
-            self._entries[container.id] = _Entry(container, request, Details(request.spec.limits))
+            self._entries[container.id] = _Entry(container, request, Details("stopped", request.spec.limits))
         self._announce(container)
         return container
 
@@ -113,7 +114,7 @@ class FakeEngine:
     def start(self, container):
         self.before("start")
         entry = self._entry(container.id)
-        entry.details, entry.started_at = Details(entry.details.limits), time.time()
+        entry.details, entry.started_at = Details("running", entry.details.limits), time.time()
         self._change(container.id, status="running")
 
     def stop(self, container):
@@ -191,7 +192,7 @@ class FakeEngine:
         while entry.processes:
             entry.processes.pop().kill()
         if entry.container.status != "stopped":
-            entry.details = Details(entry.details.limits, code, time.time() - entry.started_at)
+            entry.details = Details("stopped", entry.details.limits, code, time.time() - entry.started_at)
             self._change(container_id, status="stopped")
 
     def _announce(self, container):

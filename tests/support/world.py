@@ -152,7 +152,8 @@ class World:
 
     def settle(self):
         actions = self.reconcile()
-        assert not [action["error"] for action in actions if action["outcome"] == "failed"]
+        errors = [action["error"] for action in actions if action["outcome"] == "failed"]
+        assert not errors, errors
         return brief(actions)
 
     def states(self):

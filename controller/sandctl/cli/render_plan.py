@@ -25,6 +25,7 @@ _PAST = {
     "prune": "pruned",
 }
 _LISTS = (
+    "agents",
     "tools.",
     "docker.binds",
     "docker.capDrop",

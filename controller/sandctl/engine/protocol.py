@@ -46,8 +46,9 @@ class Container:
 
 @dataclass(frozen=True)
 class Details:
-    """What a listing does not tell. `exit_code` and `ran_for` describe a run that has ended."""
+    """What a listing does not tell, or tells late. `exit_code` and `ran_for` describe a run that has ended."""
 
+    status: Status
     limits: Limits
     exit_code: int | None = None
     ran_for: float | None = None

@@ -52,10 +52,10 @@ class Lock:
 
     def held_shared(self) -> bool:
         # Twice, because another process's probe holds it for an instant.
-        for _ in range(2):
+        for pause in (0.0005, 0):
             if not self._blocks(fcntl.LOCK_EX) or self._blocks(fcntl.LOCK_SH):
                 return False
-            time.sleep(0)
+            time.sleep(pause)
         return True
 
     def _blocks(self, mode: int) -> bool:

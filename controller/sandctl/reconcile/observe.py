@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict
 from contextlib import suppress
+from dataclasses import replace
 
 from sandctl.engine.protocol import Container, Details, Engine
 from sandctl.errors import ContainerGone
@@ -108,6 +109,8 @@ class Observer:
                     if container.id not in cache or cache[container.id][0] != container:
                         cache[container.id] = container, self._engine.inspect(container.id)
                     details = cache[container.id][1]
+                    # An event can come before the listing shows what it tells of.
+                    container = replace(container, status=details.status)
                     current = Seen(
                         container, details, self._work.busy(container), retirement, _lost(container)
                     )

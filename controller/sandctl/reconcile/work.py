@@ -1,5 +1,6 @@
 """Whether a container has running work, and keeping new work out while it is stopped or removed."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -19,6 +20,9 @@ class Work:
         """Yields whether it is idle. If so, no work starts in it until the block ends."""
         lease = self._locks.lease(container.id)
         try:
-            yield lease.acquire(wait=False) or container.status == "stopped"
+            # Only work holds it shared. Anyone else is stopping or removing it too, and is waited for.
+            while not (idle := lease.acquire(wait=False)) and not lease.held_shared():
+                time.sleep(0.005)
+            yield idle or container.status == "stopped"
         finally:
             lease.release()

@@ -93,9 +93,9 @@ class DockerEngine:
             swap = memory
         limits = Limits(memory, swap, (host.get("NanoCpus") or 0) / 1e9, max(host.get("PidsLimit") or 0, 0))
         if state["Status"] != "exited":
-            return Details(limits)
+            return Details(_STATUSES.get(state["Status"], "stopped"), limits)
         ran_for = datetime.fromisoformat(state["FinishedAt"]) - datetime.fromisoformat(state["StartedAt"])
-        return Details(limits, state["ExitCode"], ran_for.total_seconds())
+        return Details("stopped", limits, state["ExitCode"], ran_for.total_seconds())
 
     def logs(self, container_id: str) -> str:
         with _existing(container_id) as path:

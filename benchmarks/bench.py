@@ -1,0 +1,78 @@
+"""What the benchmarks share: a throwaway instance, timing, and the table of results."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+IMAGE = "sandctl-base:latest"
+
+
+@dataclass
+class Results:
+    rows: list[dict[str, Any]] = field(default_factory=list)
+
+    def add(
+        self, work: str, value: float, unit: str, peer: str | None = None, theirs: float | None = None
+    ) -> None:
+        """A ratio is the peer's figure over sandctl's."""
+        row: dict[str, Any] = {"work": work, "sandctl": round(value, 3), "unit": unit}
+        text = f"{work:<58}{value:>9.2f} {unit:<5}"
+        if peer and theirs:
+            row |= {"peer": peer, "theirs": round(theirs, 3), "ratio": round(theirs / value, 2)}
+            text += f"{theirs / value:>7.2f}x  {peer} ({theirs:.2f} {unit})"
+        self.rows.append(row)
+        print(text, flush=True)
+
+
+def median_ms(action: Callable[[], object], runs: int, pause: float = 0) -> float:
+    action()
+    times = []
+    for _ in range(runs):
+        time.sleep(pause)
+        began = time.perf_counter()
+        action()
+        times.append(time.perf_counter() - began)
+    return statistics.median(times) * 1000
+
+
+def resident_mib(pid: int | str = "self", field: str = "VmRSS") -> float:
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024
+
+
+class Instance:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.path = folder / "sandctl.json"
+
+    def write(self, top: dict[str, Any] | None = None, **sandbox: Any) -> None:
+        docker = {"image": IMAGE, **sandbox.pop("docker", {})}
+        agents = {"defaults": {"sandbox": {"mode": "all", "docker": docker, **sandbox}}}
+        self.path.write_text(json.dumps({"agents": agents, **(top or {})}))
+
+    def command(self, *arguments: str) -> list[str]:
+        return [sys.executable, "-m", "sandctl", "-c", str(self.path), *arguments]
+
+    def run(self, *arguments: str) -> None:
+        subprocess.run(self.command(*arguments), check=True, capture_output=True)
+
+
+@contextmanager
+def instance() -> Iterator[Instance]:
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["XDG_STATE_HOME"] = f"{folder}/state"
+        made = Instance(Path(folder))
+        made.write()
+        try:
+            yield made
+        finally:
+            made.run("down", "--purge", "--force", "--now")
