@@ -14,6 +14,23 @@ from pathlib import Path
 from typing import Any
 
 IMAGE = "sandctl-base:latest"
+# sandctl's defaults, as far as llm-sandbox runs under them: it needs a writable root.
+LLM_SANDBOX = {
+    "image": IMAGE,
+    "skip_environment_setup": True,
+    "keep_template": True,
+    "workdir": "/tmp",
+    "runtime_configs": {
+        "network_mode": "none",
+        "user": "1000:1000",
+        "cap_drop": ["ALL"],
+        "security_opt": ["no-new-privileges"],
+        "init": True,
+        "mem_limit": "2g",
+        "nano_cpus": 10**9,
+        "pids_limit": 1024,
+    },
+}
 
 
 @dataclass
@@ -64,6 +81,14 @@ class Instance:
 
     def run(self, *arguments: str) -> None:
         subprocess.run(self.command(*arguments), check=True, capture_output=True)
+
+
+@contextmanager
+def llm_sandbox_session() -> Iterator[Any]:
+    from llm_sandbox import SandboxSession
+
+    with SandboxSession(**LLM_SANDBOX) as session:
+        yield session
 
 
 @contextmanager

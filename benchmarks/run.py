@@ -11,7 +11,7 @@ import docker
 
 from bench import Results
 
-SUITES = ("reaction",)
+SUITES = ("reaction", "channel")
 
 
 def main() -> None:

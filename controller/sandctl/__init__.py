@@ -1,1 +1,106 @@
-"""Keeps AI-agent sandboxes in the state that one policy file declares."""
+"""Keeps AI-agent sandboxes in the state that one policy file declares.
+
+The names here are the public ones. They load on first use, so that a command imports only what it needs.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from sandctl.errors import (
+    EngineError,
+    EngineUnavailable,
+    FileDenied,
+    FileError,
+    FileInTheWay,
+    FileMissing,
+    FileTooLarge,
+    ImageError,
+    InvalidArgument,
+    IsAFolder,
+    ManagerClosed,
+    NotAFolder,
+    OutcomeUnknown,
+    ProcessNotFound,
+    ProtocolError,
+    SandboxBusy,
+    SandboxFailed,
+    SandboxNotFound,
+    SetupFailed,
+    StateError,
+    TooManySandboxes,
+    WorkInterrupted,
+)
+from sandctl_policy.errors import InvalidSelection, NotSandboxed, PolicyError, SandctlError
+
+if TYPE_CHECKING:
+    from sandctl.api.asynchronous import AsyncProcess, AsyncSandbox, AsyncSandboxManager, AsyncStream
+    from sandctl.api.background import Process
+    from sandctl.api.manager import SandboxManager
+    from sandctl.api.output import ExecResult, Output, Stream
+    from sandctl.api.sandbox import Sandbox
+    from sandctl.channel.entries import FileInfo
+    from sandctl.reconcile.listing import SandboxInfo
+
+_HOMES = {
+    "api.asynchronous": ("AsyncProcess", "AsyncSandbox", "AsyncSandboxManager", "AsyncStream"),
+    "api.background": ("Process",),
+    "api.manager": ("SandboxManager",),
+    "api.output": ("ExecResult", "Output", "Stream"),
+    "api.sandbox": ("Sandbox",),
+    "channel.entries": ("FileInfo",),
+    "reconcile.listing": ("SandboxInfo",),
+}
+
+__all__ = [
+    "AsyncProcess",
+    "AsyncSandbox",
+    "AsyncSandboxManager",
+    "AsyncStream",
+    "EngineError",
+    "EngineUnavailable",
+    "ExecResult",
+    "FileDenied",
+    "FileError",
+    "FileInTheWay",
+    "FileInfo",
+    "FileMissing",
+    "FileTooLarge",
+    "ImageError",
+    "InvalidArgument",
+    "InvalidSelection",
+    "IsAFolder",
+    "ManagerClosed",
+    "NotAFolder",
+    "NotSandboxed",
+    "OutcomeUnknown",
+    "Output",
+    "PolicyError",
+    "Process",
+    "ProcessNotFound",
+    "ProtocolError",
+    "Sandbox",
+    "SandboxBusy",
+    "SandboxFailed",
+    "SandboxInfo",
+    "SandboxManager",
+    "SandboxNotFound",
+    "SandctlError",
+    "SetupFailed",
+    "StateError",
+    "Stream",
+    "TooManySandboxes",
+    "WorkInterrupted",
+]
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if not TYPE_CHECKING:  # or a type checker would take any name for one of ours
+
+    def __getattr__(name: str) -> Any:
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(f"sandctl.{home}"), name)
+        raise AttributeError(f"module 'sandctl' has no attribute {name!r}")

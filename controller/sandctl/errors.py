@@ -1,5 +1,8 @@
 """The errors that the controller raises. Each one's text says what is wrong and what to do."""
 
+import errno
+import os
+
 from sandctl_policy.errors import SandctlError
 
 
@@ -27,6 +30,10 @@ class SandboxNotFound(SandctlError):
     """No sandbox has this key."""
 
 
+class ProcessNotFound(SandctlError):
+    """The sandbox has no background process with this id."""
+
+
 class SandboxBusy(SandctlError):
     """Running work is in the way."""
 
@@ -50,6 +57,77 @@ class SetupFailed(SandboxFailed):
         super().__init__(message)
         self.exit_code = exit_code
         self.output = output
+
+
+class InvalidArgument(SandctlError, ValueError):
+    """A call was given something that can't be a command, a path or a limit."""
+
+
+class ManagerClosed(SandctlError):
+    """The manager was closed, or was opened in another process."""
+
+
+class WorkInterrupted(SandctlError):
+    """A command or transfer was cut off. `reason` says why. It is never run again for you."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+
+class OutcomeUnknown(WorkInterrupted):
+    """Contact was lost, so the work may or may not have been done."""
+
+
+class ProtocolError(OutcomeUnknown):
+    """The sandbox sent what it may not."""
+
+
+class FileError(SandctlError, OSError):
+    """A file call failed. Each is also the built-in error for its `errno`, such as FileNotFoundError."""
+
+    def __str__(self) -> str:
+        return f"{self.filename}: {self.strerror}"
+
+
+class FileMissing(FileError, FileNotFoundError):
+    """There is no such file or folder."""
+
+
+class FileDenied(FileError, PermissionError):
+    """The sandbox's user may not do that, or the folder is read-only."""
+
+
+class FileInTheWay(FileError, FileExistsError):
+    """Something else has that name."""
+
+
+class IsAFolder(FileError, IsADirectoryError):
+    """The call needs a file."""
+
+
+class NotAFolder(FileError, NotADirectoryError):
+    """The call needs a folder."""
+
+
+class FileTooLarge(FileError):
+    """It is over the call's limit."""
+
+
+_FILE_ERRORS = {
+    "ENOENT": FileMissing,
+    **dict.fromkeys(("EACCES", "EPERM", "EROFS"), FileDenied),
+    "EEXIST": FileInTheWay,
+    "EISDIR": IsAFolder,
+    "ENOTDIR": NotAFolder,
+    "EFBIG": FileTooLarge,
+}
+
+
+def file_error(name: str, path: str, detail: str = "") -> FileError:
+    """`name` is an errno's, and may be a sandbox's own invention."""
+    number = next((number for number, known in errno.errorcode.items() if known == name), errno.EIO)
+    return _FILE_ERRORS.get(name, FileError)(number, detail or os.strerror(number), path)
 
 
 def describe(error: Exception) -> str:

@@ -128,7 +128,9 @@ def _missing_paths(targets: Targets, agent: Agent) -> Iterator[Fault]:
         path = found.mount.source
         if path == target.spec.workspace:
             if not os.path.exists(path) and target.settings.source("workspace").key:
-                yield Fault(found.source, f"{path} does not exist; it will be made, empty")
+                yield Fault(
+                    found.source, f"{path} does not exist; the next container to mount it gets an empty one"
+                )
         elif not os.path.exists(path):
             yield Fault(found.source, f"{path} does not exist; the sandbox can't start until it does")
     if target.spec.seccomp not in (None, "unconfined") and target.spec.seccomp_content is None:

@@ -17,7 +17,7 @@ from sandctl_policy.schema.check import Checker, folder_of
 from sandctl_policy.schema.keys import POLICY
 from sandctl_policy.schema.parts import Schema
 from sandctl_policy.settings import Settings
-from sandctl_policy.tree import Node, Source, Unresolved
+from sandctl_policy.tree import Node, Source, Unresolved, merge
 
 Origin = str | Mapping[str, Any]
 """An absolute path, or the policy itself as Python values."""
@@ -38,12 +38,14 @@ class Loader:
         files: Files | None = None,
         *,
         keep_unset: bool = False,
+        name: str | None = None,
         folder_of: Callable[[Source], str] = folder_of,
     ) -> None:
         self._origin = origin
         self._path = origin if isinstance(origin, str) else None
         self._environ = environ
         self._keep_unset = keep_unset
+        self._name = name
         self._folder_of = folder_of
         self._warnings: list[Fault] = []
         self.files = files or Files()
@@ -89,6 +91,8 @@ class Loader:
             root = includer.expand(
                 includer.read(self._path, Source()), schema, (os.path.realpath(self._path),)
             )
+        if self._name is not None and isinstance(root.value, dict):
+            root = merge(root, tree_of({"controller": {"name": self._name}}))
         return root, includer.faults
 
     def _checked(self, root: Node, faults: list[Fault]) -> tuple[Node, Checker, Variables]:

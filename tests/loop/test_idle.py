@@ -3,14 +3,14 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from sandctl.errors import TooManySandboxes
-from sandctl.reconcile import manual
+from sandctl.reconcile.use import bring_up
 
 HOUR, DAY = 3600, 86400
 
 
 def use(world, session):
     with world.controller() as controller:
-        manual.start(controller.reconciler, f"agent:main:{session}")
+        bring_up(controller.reconciler, f"agent:main:{session}")
 
 
 def test_an_idle_sandbox_stops_then_goes_and_comes_back_on_use_with_its_files(world):
@@ -160,3 +160,46 @@ def test_simultaneous_uses_never_exceed_max_containers(fake_world):
     with ThreadPoolExecutor(12) as pool:
         assert sum(pool.map(attempt, range(24))) >= 3
     assert max(most) == 3
+
+
+def test_removing_an_always_on_sandbox_by_hand_keeps_its_files(fake_world):
+    fake_world.clock.ahead = -3 * DAY
+    fake_world.apply(alwaysOn=True, prune={"workspaceDays": 1})
+    (kept := fake_world.mounted() / "file").write_text("kept")
+    assert fake_world.cli("rm", "--force").code == 0
+    assert kept.exists()
+    assert "sandctl start" in fake_world.cli("reconcile").out
+
+
+def test_time_spent_always_on_is_not_idle_time(fake_world):
+    fake_world.apply(alwaysOn=True, prune={"workspaceDays": 1})
+    fake_world.clock.ahead = 3 * DAY
+    assert (fake_world.apply(prune={"workspaceDays": 1}), fake_world.settle()) == (["update agent:main"], [])
+
+
+def test_a_plan_that_prunes_a_container_and_its_storage_says_both(fake_world):
+    fake_world.apply(prune={"workspaceDays": 2})
+    storage = fake_world.mounted()
+    fake_world.clock.ahead = 3 * DAY
+    assert "kept" not in str(fake_world.plan())
+    assert (fake_world.settle(), storage.exists()) == (
+        ["prune agent:main", "prune agent:main storage"],
+        False,
+    )
+
+
+def test_an_agent_that_leaves_the_policy_keeps_its_own_longer_retention(fake_world):
+    keeper = {"sandbox": {"prune": {"workspaceDays": 0}}}
+    fake_world.apply({"main": keeper, "keep": keeper, "brief": {}}, prune={"workspaceDays": 1})
+    folders = [fake_world.mounted(key=key) for key in ("agent:keep", "agent:brief")]
+    fake_world.apply({"main": keeper}, prune={"workspaceDays": 1})
+    fake_world.clock.ahead = 30 * DAY
+    fake_world.settle()
+    assert [folder.exists() for folder in folders] == [True, False]
+
+
+def test_a_session_that_only_shares_a_sandbox_can_not_purge_it(fake_world):
+    fake_world.apply()
+    refused = fake_world.cli("rm", "--session", "typo", "--purge", "--force")
+    assert (refused.code, fake_world.mounted().exists()) == (2, True)
+    assert "--session agent:main" in refused.err

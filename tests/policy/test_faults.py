@@ -138,7 +138,7 @@ def test_a_bad_seccomp_profile_is_reported_beside_other_faults(content, said):
     [
         (docker(binds=["gone:/data"]), "gone does not exist; the sandbox can't start"),
         (docker(seccompProfile="gone.json"), "gone.json does not exist"),
-        (sandbox({"id": "a", "workspace": "typo"}, workspaceAccess="rw"), "it will be made, empty"),
+        (sandbox({"id": "a", "workspace": "typo"}, workspaceAccess="rw"), "gets an empty one"),
         (docker(tmpfs=["/home/sandbox"]), "has no effect: /home/sandbox is mounted"),
         (sandbox(sessions=["a"]), "whose scope is not session"),
         (sandbox(mode="non-main", scope="session", sessions=["main"]), "main session has no sandbox"),

@@ -3,6 +3,9 @@
 import io
 import os
 import secrets
+import tempfile
+from functools import cached_property
+from pathlib import Path
 
 import docker
 import pytest
@@ -41,6 +44,27 @@ class Real:
         if tag:
             self.tag(own, tag)
         return tag or own
+
+    @cached_property
+    def busybox(self):
+        """An image with nothing else in it."""
+        dockerfile = f"""
+            FROM {self.base} AS parts
+            USER root
+            RUN apt-get update && apt-get install -y busybox-static && mkdir -p /new/bin /new/tmp \\
+             && cp /bin/busybox /new/bin && chroot /new /bin/busybox --install -s /bin
+            FROM scratch
+            COPY --from=parts /new /
+            USER 1000
+        """
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "Dockerfile").write_text(dockerfile)
+            DockerEngine(ADDRESS).build(folder, tag := self.fresh_tag(), lambda line: None)
+        return tag
+
+    @cached_property
+    def no_python(self):
+        return self.image("USER root\nRUN rm /usr/bin/python3*\nUSER sandbox")
 
     def tag(self, image, tag):
         self.api.tag(image, *tag.rsplit(":", 1))
@@ -91,6 +115,13 @@ def world(request, project, monkeypatch):
 @pytest.fixture(params=[pytest.param("docker", marks=pytest.mark.engine)])
 def real_world(request, project, monkeypatch):
     yield from _world(request, "docker", project, monkeypatch)
+
+
+@pytest.fixture(params=["base", "no_python", "busybox"])
+def box(request, real_world):
+    """A sandbox on each transport: the resident program, and plain execs on two kinds of `sh`."""
+    real_world.write(docker={"image": getattr(real_world.outside, request.param)})
+    return real_world.manager(watch=False).get_or_create()
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import textwrap
 import threading
 import time
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import yaml
 
+from sandctl import SandboxManager
 from sandctl.api.controller import Controller
 from sandctl.api.selection import Selection
 from sandctl.engine.capture import capture
@@ -94,6 +96,7 @@ class World:
         self.counted = Counted(engine)
         self.also_clean = []
         self._processes = []
+        self._managers = []
 
     def sibling(self, name):
         """Another instance, on the same engine."""
@@ -121,7 +124,19 @@ class World:
 
     def spawn(self, *arguments, **options):
         """`sandctl` in a process of its own."""
-        command = [sys.executable, "-m", "sandctl", "-c", self.path, *map(str, arguments)]
+        return self.python("-m", "sandctl", "-c", self.path, *arguments, **options)
+
+    def program(self, source, *arguments, **options):
+        """Python in a process of its own, with `manager` open."""
+        opening = f"import sys, sandctl\nmanager = sandctl.SandboxManager({str(self.path)!r})\n"
+        return self.python("-u", "-c", opening + textwrap.dedent(source), *arguments, **options)
+
+    def manager(self, **options):
+        self._managers.append(manager := SandboxManager(self.path, **options))
+        return manager
+
+    def python(self, *arguments, **options):
+        command = [sys.executable, *map(str, arguments)]
         options = {
             "stdin": subprocess.DEVNULL,
             "stdout": subprocess.PIPE,
@@ -215,13 +230,22 @@ class World:
             lease.release()
 
     def clean(self):
+        for manager in self._managers:
+            manager.close()
         for process in self._processes:
             process.kill()
-            process.communicate()
+            with process:
+                pass
         for other in self.also_clean:
             other.clean()
         for container in self.containers():
             self.engine.remove(container.id)
+
+
+def running_in(box, text):
+    """How many of the sandbox's processes have `text` as a whole argument."""
+    lines = box.exec("cat /proc/[0-9]*/cmdline 2>/dev/null | tr '\\0' '\\n'").stdout.splitlines()
+    return lines.count(text)
 
 
 def brief(actions):

@@ -72,6 +72,7 @@ class Controller:
             with self._keeping_last_good():
                 if self.source.differs_from(applied.policy):
                     self.adopt(self.source.load())
+                self.policy_error = None
         return self.state.applied.current().targets
 
     def view(self) -> Targets:
@@ -89,8 +90,9 @@ class Controller:
         try:
             yield
         except PolicyError as error:
+            if self.policy_error != str(error):
+                self.reporter.warning("using the last good policy", error=str(error))
             self.policy_error = str(error)
-            self.reporter.warning("using the last good policy", error=str(error))
 
     def known_keys(self, selection: Selection, *, shelved: bool = False) -> builtins.list[str]:
         """Those on record; with `shelved`, also those of which only storage is left."""
@@ -123,11 +125,29 @@ class Controller:
     def recreate(self, keys: Iterable[str]) -> dict[str, Any]:
         return one_shot.reconcile(self.reconciler, renew=set(keys))
 
+    def _other_file(self, policy: Policy) -> str | None:
+        """The file that is in force, where it still exists and is not this one."""
+        applied = self.state.applied.find()
+        theirs = applied.policy.path if applied else None
+        if theirs and policy.path and os.path.exists(theirs) and not os.path.samefile(theirs, policy.path):
+            return theirs
+        return None
+
+    def _warn_of_takeover(self, policy: Policy) -> None:
+        if theirs := self._other_file(policy):
+            fix = "give each file its own controller.name, unless this one is to replace it"
+            self.reporter.warning("this instance was last run from another file", file=theirs, fix=fix)
+
     def plan(self, policy: Policy) -> Survey:
+        self._warn_of_takeover(policy)
         return self.reconciler.survey(Targets(policy))
 
     def reconcile(self, policy: Policy, *, wait: bool = False) -> dict[str, Any]:
         reply = self._ask({"op": "reconcile", "wait": wait}, policy)
+        if reply is not None and (theirs := self._other_file(policy)):
+            raise StateError(
+                f"nothing of this file was applied: the watcher (pid {reply['pid']}) follows {theirs}"
+            )
         if reply is not None:
             report: dict[str, Any] = reply["report"]
             return report
@@ -139,8 +159,9 @@ class Controller:
         ask_watcher(self.state, {"op": "reload"})
 
     def _apply(self, policy: Policy) -> None:
+        self._warn_of_takeover(policy)
         self.state.applied.apply(policy)
-        self.state.registry.note_instance(policy.path, self.state.folder)
+        self.source.remember(self.state.folder)
 
     def _ask(self, request: dict[str, Any], policy: Policy) -> dict[str, Any] | None:
         reply = ask_watcher(self.state, request)

@@ -18,6 +18,11 @@ class Selection:
     user: str | None = None
     chat: str | None = None
 
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if not isinstance(value, str | None):
+                raise InvalidSelection(f"the {name} must be text, not {type(value).__name__}; pass str(...)")
+
     def key(self, targets: Targets, known: Container[str] = ()) -> str:
         """A `known` key is taken as it is, even where the policy no longer allows it."""
         if self.user is not None or self.chat is not None:

@@ -8,7 +8,9 @@ from typing import Any
 
 import typer
 
+from sandctl.errors import describe
 from sandctl.text import printable
+from sandctl_policy.errors import PolicyError
 
 _PROGRESS_EVERY = 2.0
 # The plan that follows says the same, better.
@@ -40,6 +42,11 @@ def emit(value: Any) -> None:
 
 def tell(label: str, colour: str, text: str) -> None:
     typer.echo(styled(f"{label}: ", colour) + styled(text), err=True)
+
+
+def tell_error(error: Exception) -> None:
+    for text in map(str, error.faults) if isinstance(error, PolicyError) else [describe(error)]:
+        tell("error", "red", text)
 
 
 def table(header: list[str], rows: list[list[tuple[str, str | None]]]) -> None:

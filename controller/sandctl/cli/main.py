@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from sandctl.cli import converge, declare, manage, options, see
-from sandctl.cli.console import say, tell
-from sandctl.errors import describe
+from sandctl.cli import converge, declare, manage, options, see, use
+from sandctl.cli.console import say, tell_error
+from sandctl.errors import InvalidArgument
 from sandctl_policy.errors import InvalidSelection, NotSandboxed, PolicyError, SandctlError
 
 app = typer.Typer(
@@ -24,11 +24,15 @@ for _panel, _commands in {
     "Declare": (declare.init, declare.validate, declare.schema, declare.trust, declare.explain, declare.diff),
     "Converge": (converge.plan, converge.reconcile, converge.watch, converge.recreate),
     "See": (see.list_, see.status),
-    "Use": (manage.start, manage.stop, manage.rm),
+    "Use": (use.exec_, use.shell, use.cp, manage.start, manage.stop, manage.rm),
     "Other": (manage.down,),
 }.items():
     for _command in _commands:
-        app.command(_command.__name__.rstrip("_"), rich_help_panel=_panel)(_command)
+        # What follows the program's name is the program's.
+        _settings = {"allow_interspersed_args": _command is not use.exec_}
+        app.command(_command.__name__.rstrip("_"), rich_help_panel=_panel, context_settings=_settings)(
+            _command
+        )
 app.add_typer(images, name="images", rich_help_panel="Other")
 
 
@@ -53,10 +57,8 @@ def _root(
 def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="sandctl")
-    except PolicyError as error:
-        for fault in error.faults:
-            tell("error", "red", str(fault))
-        sys.exit(2)
     except (SandctlError, OSError) as error:
-        tell("error", "red", describe(error))
-        sys.exit(2 if isinstance(error, InvalidSelection | NotSandboxed) else 1)
+        tell_error(error)
+        sys.exit(
+            2 if isinstance(error, PolicyError | InvalidSelection | InvalidArgument | NotSandboxed) else 1
+        )

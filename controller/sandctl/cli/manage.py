@@ -37,11 +37,11 @@ def start(
     Example: sandctl start --agent work --session review
     """
     from sandctl.api.selection import Selection
-    from sandctl.reconcile import manual
+    from sandctl.reconcile.use import bring_up
 
     with open_to_use(context, config) as controller:
         key = Selection(agent, session, user, chat).key(controller.state.applied.current().targets)
-        manual.start(controller.reconciler, key)
+        bring_up(controller.reconciler, key)
     _report({key: "running"}, as_json)
 
 
@@ -94,6 +94,10 @@ def rm(
     with open_existing(context, config, writable=True) as controller:
         if user is None or chat is not None:
             keys = [controller.known_key(selection)]
+            if purge and session is not None and session != keys[0] and keys[0].count(":") < 2:
+                raise InvalidSelection(
+                    f"that session has no storage of its own; to purge all of {keys[0]}, pass --session {keys[0]}"
+                )
         elif not (keys := controller.known_keys(selection, shelved=purge)):
             raise SandboxNotFound(f"user {user} has no sandbox")
         confirm(f"Remove {', '.join(keys)}{', and delete the private storage' if purge else ''}?", force)
@@ -119,7 +123,9 @@ def down(
 
     with open_existing(context, config, writable=True) as controller:
         state, keys = controller.state, []
-        if state.applied.find() is not None:
+        if not state.is_new:
+            if state.applied.find() is None:
+                controller.refresh()
             storage = ", and delete all private storage" if purge else ""
             confirm(f"Remove every container of instance {state.instance.name}{storage}?", force)
             keys = manual.down(controller.reconciler, purge=purge, now=now)

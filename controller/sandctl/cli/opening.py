@@ -46,6 +46,10 @@ def load_to_show(source: PolicySource) -> Policy:
 def open_for(source: PolicySource, location: Location, *, writable: bool) -> "Controller":
     from sandctl.api.controller import Controller
 
+    before = source.registry.read().instances.get(source.path or "", location.folder)
+    if before != location.folder and (left := Instance.read(before)):
+        fix = "to reach or remove its sandboxes, put controller.name and controller.stateDir back"
+        tell("warning", "yellow", f"this file last ran as instance {left.name} (state in {before}); {fix}")
     controller = Controller(source, location, ConsoleReporter(), writable=writable)
     controller.require_watchers_engine()
     return controller

@@ -41,6 +41,8 @@ def list_(
         found = controller.list(Selection(agent, session, user, chat), targets)
     if as_json:
         emit({"containers": [info.to_json() for info in found], "browsers": []})
+    elif not found and Selection(agent, session, user, chat) != Selection():
+        say("No sandbox matches; `sandctl list` alone shows them all.")
     elif not found:
         hint = "`sandctl reconcile` creates those that the policy declares."
         say(

@@ -8,6 +8,17 @@ from types import TracebackType
 
 from sandctl.ledger.disk import names_in, private_folder, remove_file
 
+_held: set["Lock"] = set()
+
+
+def _let_go_in_child() -> None:
+    """A forked child shares its parent's locks, and would keep them after the parent's death."""
+    while _held:
+        _held.pop().disown()
+
+
+os.register_at_fork(after_in_child=_let_go_in_child)
+
 
 class Lock:
     """One holder's grip on a lock file. Each thread needs its own."""
@@ -30,6 +41,7 @@ class Lock:
                 # The last holder may have deleted the file, and a lock on it would then exclude nobody.
                 if os.fstat(descriptor).st_nlink:
                     self._descriptor = descriptor
+                    _held.add(self)
             except BlockingIOError:
                 return False
             finally:
@@ -38,10 +50,15 @@ class Lock:
         return True
 
     def release(self) -> None:
+        if self._descriptor is not None:
+            # Closing alone would leave it held by a child that is between fork and exec.
+            fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+            self.disown()
+
+    def disown(self) -> None:
+        _held.discard(self)
         if (descriptor := self._descriptor) is not None:
             self._descriptor = None
-            # Closing alone would leave it held by any child that was forked meanwhile.
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
             os.close(descriptor)
 
     def delete(self) -> None:

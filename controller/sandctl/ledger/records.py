@@ -15,12 +15,15 @@ Hold = Literal["stopped", "removed", "evicted"]
 
 @dataclass(frozen=True)
 class Failure:
-    """`subject` identifies what was attempted: a failure says nothing about another spec or image."""
+    """`subject` identifies what was attempted: a failure says nothing about another spec or image.
+    `setup` holds the exit code and output, where a setup command failed.
+    """
 
     subject: str
     message: str
     count: int
     retry_at: float | None
+    setup: tuple[int | None, str] | None = None
 
 
 @dataclass(frozen=True)
@@ -38,9 +41,13 @@ class Record:
     def idle_since(self) -> float | None:
         return self.first_served if self.last_used is None else self.last_used
 
+    def had(self, setting: str) -> Any:
+        """The setting's value when the sandbox last followed the policy."""
+        return (self.settings or {}).get(setting)
+
     @property
     def last_wanted(self) -> float | None:
-        """What its storage's age counts from: an always-on sandbox may never have been used."""
+        """What its storage's age counts from."""
         return max(filter(None, (self.idle_since, self.orphaned_at)), default=None)
 
 
@@ -113,6 +120,15 @@ class Ledger:
             "SELECT deadline, revoked, reason FROM retirements WHERE container_id = ?", [container_id]
         )
         return Retirement(rows[0][0], bool(rows[0][1]), rows[0][2]) if rows else None
+
+    def standing(self, key: str, container_id: str) -> tuple[bool, bool]:
+        """Whether the container is retired, and whether the sandbox is held. One query: every call asks."""
+        retired, held = self._run(
+            "SELECT EXISTS (SELECT 1 FROM retirements WHERE container_id = ?), "
+            "NOT EXISTS (SELECT 1 FROM sandboxes WHERE key = ? AND hold IS NULL)",
+            [container_id, key],
+        )[0]
+        return bool(retired), bool(held)
 
     def retire(self, container_id: str, retirement: Retirement, now: float) -> None:
         """A deadline only ever moves closer, and a revocation stays one."""

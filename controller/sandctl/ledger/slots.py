@@ -18,6 +18,14 @@ class Claim:
     storage: str
 
 
+@dataclass(frozen=True)
+class Shelved:
+    """Storage whose sandbox the ledger no longer has. `keep_days` is the `workspaceDays` that it last had."""
+
+    since: float
+    keep_days: float | None
+
+
 class Slots:
     def __init__(self, state_folder: str, instance_id: str) -> None:
         self._folder = os.path.join(state_folder, "slots")
@@ -62,17 +70,18 @@ class Slots:
         else:
             remove_file(self._file(slot, "initialised"))
 
-    def shelve(self, slot: str, last_used: float) -> None:
-        """Keeps the time of last use for when the ledger no longer has the sandbox."""
+    def shelve(self, slot: str, shelved: Shelved) -> None:
+        content = {"lastUsed": shelved.since, "workspaceDays": shelved.keep_days}
         with suppress(FileNotFoundError):
-            write_json(self._file(slot, "shelved.json"), {"lastUsed": last_used}, durable=False)
+            write_json(self._file(slot, "shelved.json"), content, durable=False)
 
     def unshelve(self, slot: str) -> None:
         remove_file(self._file(slot, "shelved.json"))
 
-    def shelved_since(self, slot: str) -> float | None:
+    def shelved(self, slot: str) -> Shelved | None:
         with suppress(StateError):  # unknown means "just now", so nothing is deleted on its word
-            return (read_json(self._file(slot, "shelved.json")) or {}).get("lastUsed")
+            if stored := read_json(self._file(slot, "shelved.json")):
+                return Shelved(stored["lastUsed"], stored["workspaceDays"])
         return None
 
     def purge(self, slot: str) -> None:

@@ -2,10 +2,12 @@
 
 import os
 
+from sandctl.errors import StateError
 from sandctl.ledger.applied import AppliedPolicy
 from sandctl.ledger.database import Database
 from sandctl.ledger.instance import Instance
 from sandctl.ledger.locks import Locks
+from sandctl.ledger.processes import Processes
 from sandctl.ledger.records import Ledger
 from sandctl.ledger.registry import Registry
 from sandctl.ledger.slots import Slots
@@ -24,9 +26,15 @@ class State:
         self.locks = Locks(folder)
         self.applied = AppliedPolicy(folder, self.locks)
         self.slots = Slots(folder, self.instance.id)
+        self.processes = Processes(folder, writable=writable)
         self.registry = Registry()
         self.database = Database(os.path.join(folder, "ledger.db"), writable=writable)
         self.ledger = Ledger(self.database)
+
+    def require_present(self) -> None:
+        """Without its identity on disk, no later process could know this one's containers for its own."""
+        if not os.path.exists(os.path.join(self.folder, "instance.json")):
+            raise StateError(f"the state folder {self.folder} was deleted while in use; start sandctl again")
 
     def slot(self, key: str) -> str:
         return slot_name(self.instance.id, key)

@@ -53,12 +53,15 @@ class Recreate(Action):
 
 @dataclass(frozen=True, kw_only=True)
 class Start(Action):
-    """`crashed_after` is how long its last run lasted, where that was short and ended by itself."""
+    """`crashed_after` is how long its last run lasted, where that was short and ended by itself.
+    A `stand_in` is an outdated container, started because its successor has failed.
+    """
 
     verb = "start"
     blueprint: Blueprint
     container: Container
     crashed_after: float | None
+    stand_in: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,13 +113,13 @@ class Status:
 @dataclass(frozen=True)
 class Intent:
     """`patient` honours backoff and grace; `admitted` has a place under `maxContainers`;
-    `use` may evict to get one; `renew` replaces the container even where it has not drifted.
+    `use` may evict to get one; `renew` is a reason to replace a container that has not drifted.
     """
 
     patient: bool = False
     admitted: bool = True
     use: bool = False
-    renew: bool = False
+    renew: str | None = None
 
 
 @dataclass
@@ -166,7 +169,7 @@ class Plan:
         notes = [
             {"key": key, "state": decision.status.state, "reason": decision.status.reason}
             for key, decision in self.decisions.items()
-            if decision.status.state in ("draining", "waiting")
+            if (decision.status.state in ("draining", "waiting") or "by hand" in decision.status.reason)
             and not decision.actions
             and not decision.forget
         ]

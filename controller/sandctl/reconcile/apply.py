@@ -57,8 +57,10 @@ class Applier:
                 if deadline is None or now < deadline:
                     return False
                 # Stored first, so that the work that this ends can say why.
-                self._state.ledger.retire(container.id, Retirement(deadline, False, reason), now)
+                revoked = self._state.ledger.retirement(container.id) is None
+                self._state.ledger.retire(container.id, Retirement(deadline, revoked, reason), now)
             self._engine.remove(container.id)
+            self._state.processes.clear(container.id)
             self._state.locks.lease(container.id).delete()
         return True
 

@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from sandctl.channel.connections import Connections
 from sandctl.engine.protocol import Engine
 from sandctl.ledger.state import State
 from sandctl.reconcile.work import Work
@@ -46,6 +47,7 @@ class Abandoned(SandctlError):
 class Context:
     state: State
     engine: Engine
+    connections: Connections
     work: Work
     reporter: Reporter
     clock: Clock

@@ -12,12 +12,13 @@ from sandctl.errors import (
     EngineUnavailable,
     SandboxBusy,
     SandboxFailed,
+    SetupFailed,
     TooManySandboxes,
     describe,
 )
 from sandctl.ledger.applied import Applied
 from sandctl.ledger.records import Failure, Record
-from sandctl.ledger.slots import delete_tree
+from sandctl.ledger.slots import Shelved, delete_tree
 from sandctl.reconcile.actions import Action, Create, Decision, Discard, Intent, Prune, Recreate
 from sandctl.reconcile.apply import Applier, CannotUpdate
 from sandctl.reconcile.context import Abandoned, Context
@@ -39,6 +40,11 @@ class Result:
     done: list[Action] = field(default_factory=list)
     error: Exception | None = None
     message: str = ""
+
+    def check(self) -> None:
+        if self.error is not None:
+            self.error.args = (self.message,)
+            raise self.error
 
 
 class Converger:
@@ -93,7 +99,10 @@ class Converger:
                 if self._round(applied, found, decision, intent, result):
                     break
             except CannotUpdate as error:
-                intent, result.error = replace(intent, renew=True), error
+                intent, result.error = (
+                    replace(intent, renew=f"its limits can't change in place ({error})"),
+                    error,
+                )
             except (SandboxBusy, ContainerGone, Abandoned) as error:
                 # The world moved between looking and acting: look again.
                 result.error = error
@@ -147,9 +156,9 @@ class Converger:
         """Drops all but the storage of a sandbox that has no container. The caller holds its lock."""
         state = self._state
         slot = state.slot(record.key)
-        state.slots.shelve(
-            slot, record.last_wanted or state.slots.shelved_since(slot) or self._context.clock.now()
-        )
+        before = state.slots.shelved(slot) or Shelved(self._context.clock.now(), None)
+        keep_days = record.had("prune.workspaceDays") if record.settings else before.keep_days
+        state.slots.shelve(slot, Shelved(record.last_wanted or before.since, keep_days))
         if state.ledger.forget(record):
             sockets = state.slots.sockets(slot, applied.policy.controller["ipcDir"])
             if os.path.isdir(sockets):
@@ -164,8 +173,9 @@ class Converger:
         retry_at = self._context.clock.now() + min(_FIRST_BACKOFF * 2 ** min(count - 1, 20), _LONGEST_BACKOFF)
         given_up = isinstance(error, SandboxFailed) and error.attempts is not None and count >= error.attempts
         message = applied.policy.redact(describe(error))
+        setup = (error.exit_code, error.output) if isinstance(error, SetupFailed) else None
         self._state.ledger.change(
-            decision.key, failure=Failure(subject, message, count, None if given_up else retry_at)
+            decision.key, failure=Failure(subject, message, count, None if given_up else retry_at, setup)
         )
 
 

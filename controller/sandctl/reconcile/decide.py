@@ -10,7 +10,6 @@ from sandctl.reconcile.actions import (
     Discard,
     Intent,
     Prune,
-    Purge,
     Recreate,
     SandboxState,
     Start,
@@ -20,10 +19,10 @@ from sandctl.reconcile.actions import (
 )
 from sandctl.reconcile.desired import DAY, Blueprint, Want
 from sandctl.reconcile.drift import Drift, drift
+from sandctl.reconcile.retention import KEPT, expire_storage
 from sandctl.reconcile.snapshot import Found, Seen, Snapshot
 from sandctl_policy.changes import Change, compare
 from sandctl_policy.diff import grants
-from sandctl_policy.identity import Key
 from sandctl_policy.targets import Targets
 from sandctl_policy.units import format_duration
 
@@ -32,7 +31,6 @@ NEVER = float("inf")
 POLL = 0.5
 _SHORT_RUN = 10.0
 _ENDED_BY_SIGNAL = (137, 143)
-_KEPT = "workspace kept"
 
 
 class Decider:
@@ -59,8 +57,8 @@ class Decider:
             self._leftovers(blueprint)
             self._sandbox(blueprint)
             decision.wake(self._want.until)
-        if not self._found.containers and (self._want.goal != "running" or blueprint is None):
-            self._storage()
+        if self._want.goal != "running":
+            expire_storage(decision, self._targets.policy, self._snapshot, self._found, self._now)
         if failure := self._failure():
             retry_at = NEVER if failure.retry_at is None else failure.retry_at
             decision.actions = [self._backed_off(action, retry_at) for action in decision.actions]
@@ -73,7 +71,7 @@ class Decider:
         return failure if failure and failure.subject == (blueprint.subject if blueprint else "") else None
 
     def _backed_off(self, action: Action, retry_at: float) -> Action:
-        if not self._intent.patient or isinstance(action, Discard):
+        if not self._intent.patient or isinstance(action, Discard) or getattr(action, "stand_in", False):
             return action
         # Having given up on starting it is no reason never to stop or remove it.
         brings_up = isinstance(action, Create | Recreate | Start) or (
@@ -92,7 +90,7 @@ class Decider:
         deadline = since + self._controller["rollout.revokeTimeout"]
         grace = since + self._controller["rollout.removalGrace"] if self._intent.patient else 0
         containers = tuple(seen.container for seen in found.containers)
-        reason = f"{self._want.reason}; {_KEPT}"
+        reason = f"{self._want.reason}; {KEPT}"
         due = deadline if found.busy else grace
         decision.actions.append(
             Prune(
@@ -117,6 +115,8 @@ class Decider:
             notes["settings"] = blueprint.live
         if record.idle_since is None and self._found.current:
             notes["first_served"] = self._now
+        if record.had("alwaysOn") and not blueprint.target.settings["alwaysOn"]:
+            notes["last_used"] = self._now
         # Work whose process is killed never reports its end, and must still count as use.
         if self._found.busy:
             stop_after = blueprint.target.settings["idleTimeout"] or DAY
@@ -251,7 +251,7 @@ class Decider:
             return "lowering a limit in place could end running work"
         if blueprint.spec.init and not self._found.initialised:
             return "initCommand has not run yet"
-        return "asked for" if self._intent.renew else None
+        return self._intent.renew
 
     def _keep_running(
         self, blueprint: Blueprint, current: Seen, difference: Drift, live: tuple[Change, ...]
@@ -281,8 +281,11 @@ class Decider:
                 revokes=revoked,
                 patience=self._drain_timeout() if cause else None,
             )
-            decision.actions.append(recreate)
             failure = self._failure()
+            if failure and container.status != "running" and not revoked and not difference.damage:
+                start = self._starting(blueprint, current)
+                decision.actions += [replace(start, stand_in=True)] if start.crashed_after is None else []
+            decision.actions.append(recreate)
             stale = Status("stale", failure.message if failure else recreate.reason)
             decision.status = (
                 stale if container.status == "running" and not revoked else self._not_up(recreate.reason)
@@ -291,14 +294,15 @@ class Decider:
         decision.wake(expires_at if max_age else None)
         self._update(blueprint, current, difference, live)
         if container.status != "running":
-            self._start(blueprint, current)
+            decision.actions.append(start := self._starting(blueprint, current))
+            decision.status = self._not_up(start.reason)
         elif difference.limits:
             failure = self._failure()
             decision.status = Status("stale", failure.message if failure else difference.summary())
         else:
             self._serving()
 
-    def _start(self, blueprint: Blueprint, current: Seen) -> None:
+    def _starting(self, blueprint: Blueprint, current: Seen) -> Start:
         code, ran_for = (
             (current.details.exit_code, current.details.ran_for) if current.details else (None, None)
         )
@@ -306,15 +310,13 @@ class Decider:
         crashed_after = (
             ran_for if ran_for is not None and ran_for < _SHORT_RUN and code not in _ENDED_BY_SIGNAL else None
         )
-        start = Start(
+        return Start(
             key=self._key,
             reason=reason,
             blueprint=blueprint,
             container=current.container,
             crashed_after=crashed_after,
         )
-        self._decision.actions.append(start)
-        self._decision.status = self._not_up(reason)
 
     def _serving(self) -> None:
         decision = self._decision
@@ -339,26 +341,10 @@ class Decider:
         actions, container = self._decision.actions, current.container
         cause = self._why_replace(blueprint, current, difference)
         if goal == "absent" or (cause and (goal == "stopped" or self._intent.renew or current.retirement)):
-            reason = f"{reason}; {_KEPT}" if goal == "absent" else f"{reason}, and {cause}; {_KEPT}"
+            reason = f"{reason}; {KEPT}" if goal == "absent" else f"{reason}, and {cause}; {KEPT}"
             changes = () if goal == "absent" else difference.fixed
             actions.append(Prune(key=self._key, reason=reason, changes=changes, containers=(container,)))
             return
         if container.status != "stopped":
             actions.append(Stop(key=self._key, reason=reason, container=container))
         self._update(blueprint, current, replace(difference, limits=()) if cause else difference, live)
-
-    def _storage(self) -> None:
-        """Private storage expires only once its sandbox has no container."""
-        parsed = Key.parse(self._key)
-        agent = self._targets.policy.agents.get(parsed.agent or "") if parsed else None
-        settings = agent.settings if agent else self._targets.policy.defaults
-        since = self._snapshot.shelved.get(self._key, self._record.last_wanted)
-        if not settings["prune.workspaceDays"] or since is None or not self._found.has_storage:
-            return
-        keep = settings["prune.workspaceDays"] * DAY
-        if self._now > since + keep:
-            self._decision.actions.append(
-                Purge(key=self._key, reason=f"idle for over {format_duration(keep)}")
-            )
-        else:
-            self._decision.wake(since + keep)

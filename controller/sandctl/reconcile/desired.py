@@ -79,10 +79,11 @@ class Wants:
         if found.busy:
             return "running", "", None
         if record.hold == "removed":
-            return "absent", "removed by hand", None
+            return "absent", "removed by hand, until its next use or `sandctl start`", None
         if record.hold == "stopped":
-            return "held", "stopped by hand", None
-        if settings["alwaysOn"]:
+            return "held", "stopped by hand, until its next use or `sandctl start`", None
+        # Its idle time starts only when it stops being always on.
+        if settings["alwaysOn"] or record.had("alwaysOn"):
             return "running", "", None
         since = self._now if record.idle_since is None else record.idle_since
         prune_after, stop_after = settings["prune.idleHours"] * HOUR, settings["idleTimeout"]

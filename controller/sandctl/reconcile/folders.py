@@ -10,7 +10,7 @@ from sandctl.reconcile import labels
 from sandctl.reconcile.context import Context
 from sandctl.reconcile.desired import Blueprint
 from sandctl.reconcile.labels import Folder
-from sandctl_policy.paths import beneath, steps
+from sandctl_policy.paths import beneath
 from sandctl_policy.policy import Policy
 from sandctl_policy.refusals import MountRules, host_mounts
 from sandctl_policy.spec import HOME, SOCKETS, ContainerSpec, Mount
@@ -32,7 +32,7 @@ def check_sources(context: Context, policy: Policy, blueprint: Blueprint) -> Non
         if fault := rules.fault(found):
             raise SandboxFailed(str(fault))
         path = found.mount.source
-        exposed = [step for step, _ in steps(path) if any(beneath(step, folder) for folder in known.writable)]
+        exposed = known.exposed_steps(path)
         if link := next(filter(os.path.islink, exposed), None):
             raise SandboxFailed(
                 f"can't mount {path}: {link} is a link that a sandbox could have made; mount its target instead"
@@ -63,6 +63,8 @@ def prepare(
     storage = state.slots.claim(slot, key, blueprint.target.settings["workspaceRoot"]).storage
     sockets = state.slots.sockets(slot, policy.controller["ipcDir"])
     private = {_guarded(os.path.dirname(folder)) for folder in (storage, sockets)}
+    if not os.path.isdir(storage):
+        state.slots.set_initialised(slot, False)
     own = [Mount(os.path.join(private_folder(storage), "home"), HOME, True)]
     if spec.workspace_access != "rw":
         own.append(Mount(os.path.join(storage, "workspace"), spec.workdir, True))

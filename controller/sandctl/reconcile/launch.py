@@ -44,6 +44,7 @@ class Launcher:
                 state.slots.set_initialised(slot, True)
             if spec.setup:
                 self._run(applied, key, blueprint, container, "setupCommand", spec.setup)
+            state.require_present()
         except BaseException:
             # If this fails too, the next pass finds it abandoned.
             with suppress(EngineError):
@@ -95,6 +96,8 @@ class Launcher:
             if elapsed > _SLOW:
                 step_aside()
                 self._context.reporter.progress(subject, f"running for {elapsed:.0f}s")
+            if self._context.state.ledger.retirement(container.id):
+                raise Abandoned("the sandbox was taken down during set-up")
             targets = self._context.state.applied.current().targets
             if targets is not applied.targets and (
                 targets.refusal(key) or targets.get(key).spec != blueprint.target.spec

@@ -1,4 +1,4 @@
-"""What people ask for by hand: start, stop and remove one sandbox, or take them all down."""
+"""What people ask for by hand: stop or remove one sandbox, or take them all down."""
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -6,7 +6,6 @@ from functools import partial
 from sandctl.errors import SandboxBusy, SandboxNotFound
 from sandctl.ledger.records import Hold, Record, Retirement
 from sandctl.reconcile.actions import Intent
-from sandctl.reconcile.converge import Result
 from sandctl.reconcile.decide import POLL
 from sandctl.reconcile.reconciler import Reconciler
 from sandctl.reconcile.snapshot import Found
@@ -14,29 +13,8 @@ from sandctl.reconcile.snapshot import Found
 _REMOVALS_AT_ONCE = 4
 
 
-def _raise_from(result: Result) -> None:
-    if result.error is not None:
-        result.error.args = (result.message,)
-        raise result.error
-
-
 def _look(reconciler: Reconciler, key: str) -> Found:
     return reconciler.observer.one(reconciler.state.applied.current().targets, key).sandboxes[key]
-
-
-def note_use(reconciler: Reconciler, key: str) -> None:
-    """Raises where the policy allows no such sandbox."""
-    targets = reconciler.state.applied.current().targets
-    targets.get(key)
-    reconciler.state.ledger.use(key, reconciler.context.clock.now(), claimed=key not in targets.declared)
-
-
-def start(reconciler: Reconciler, key: str, *, patient: bool = False) -> None:
-    """Counts as a use. Unless `patient`, a failure's backoff is ignored."""
-    note_use(reconciler, key)
-    _raise_from(reconciler.converger.converge(key, Intent(use=True, patient=patient)))
-    # A slow start must not count as idle time.
-    note_use(reconciler, key)
 
 
 def stop(reconciler: Reconciler, key: str, *, now: bool = False) -> bool:
@@ -56,6 +34,12 @@ def remove(reconciler: Reconciler, key: str, *, purge: bool = False, now: bool =
         return gone
 
 
+def _set_hold(reconciler: Reconciler, found: Found, hold: Hold) -> None:
+    """The time to its storage's expiry starts again: whoever did not ask to purge it expects it kept."""
+    ledger, now = reconciler.state.ledger, reconciler.context.clock.now()
+    ledger.change(found.key, hold=hold, **({"last_used": now} if found.containers else {}))
+
+
 def _hold(reconciler: Reconciler, key: str, hold: Hold, now: bool, *, purge: bool = False) -> Found:
     state, found = reconciler.state, _look(reconciler, key)
     declared = key in state.applied.current().targets.declared
@@ -63,7 +47,7 @@ def _hold(reconciler: Reconciler, key: str, hold: Hold, now: bool, *, purge: boo
         state.locks.sandbox(state.slot(key)).delete()
         raise SandboxNotFound(f"there is no sandbox {key}; `sandctl list` shows those that exist")
     state.ledger.add(key, claimed=not declared)
-    state.ledger.change(key, hold=hold)
+    _set_hold(reconciler, found, hold)
     for seen in found.containers if now else ():
         if seen.busy:
             reconciler.converger.applier.remove(seen.container, 0, f"{hold} by hand")
@@ -72,7 +56,7 @@ def _hold(reconciler: Reconciler, key: str, hold: Hold, now: bool, *, purge: boo
         kept = [s for s in found.containers if not reconciler.converger.applier.remove(s.container, None, "")]
         if not kept:
             state.slots.purge(state.slot(key))
-    _raise_from(reconciler.converger.converge_locked(key, Intent()))
+    reconciler.converger.converge_locked(key, Intent()).check()
     return _look(reconciler, key)
 
 
@@ -85,7 +69,7 @@ def down(reconciler: Reconciler, *, purge: bool = False, now: bool = False) -> l
     keys = dict.fromkeys([*sandboxes, *(claim.key for claim in state.slots.claims() if purge)])
     for key, found in sandboxes.items():
         state.ledger.add(key, claimed=False)
-        state.ledger.change(key, hold="removed")
+        _set_hold(reconciler, found, "removed")
         for seen in found.containers:
             state.ledger.retire(seen.container.id, Retirement(deadline, True, "sandctl down"), clock.now())
     with ThreadPoolExecutor(_REMOVALS_AT_ONCE) as pool:

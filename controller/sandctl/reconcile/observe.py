@@ -8,6 +8,7 @@ from dataclasses import replace
 from sandctl.engine.protocol import Container, Details, Engine
 from sandctl.errors import ContainerGone
 from sandctl.ledger.records import Record, Retirement
+from sandctl.ledger.slots import Shelved
 from sandctl.ledger.state import State
 from sandctl.reconcile import labels
 from sandctl.reconcile.snapshot import Found, Seen, Snapshot
@@ -63,11 +64,11 @@ class Observer:
         retirements = {c.id: stored for c in containers if (stored := state.ledger.retirement(c.id))}
         found = self._found(key, containers, state.ledger.record(key), retirements, {})
         agents = list(targets.get(key).agents) if targets.refusal(key) is None else []
-        since = None if found.record or containers else state.slots.shelved_since(state.slot(key))
-        return self._snapshot(targets, {key: found}, agents, {} if since is None else {key: since})
+        kept = None if found.record or containers else state.slots.shelved(state.slot(key))
+        return self._snapshot(targets, {key: found}, agents, {} if kept is None else {key: kept})
 
     def _snapshot(
-        self, targets: Targets, sandboxes: dict[str, Found], agents: list[Agent], shelved: dict[str, float]
+        self, targets: Targets, sandboxes: dict[str, Found], agents: list[Agent], shelved: dict[str, Shelved]
     ) -> Snapshot:
         specs = [targets.of_agent(agent).spec for agent in agents if agent.sandboxed]
         images = {name: self._engine.image_id(name) for name in {spec.image for spec in specs}}
@@ -77,16 +78,14 @@ class Observer:
             instance.id, instance.salt, self._engine.capabilities(), sandboxes, images, users, shelved
         )
 
-    def _shelved(self, targets: Targets, sandboxes: dict[str, Found]) -> dict[str, float]:
+    def _shelved(self, targets: Targets, sandboxes: dict[str, Found]) -> dict[str, Shelved]:
         policy, slots = targets.policy, self._state.slots
         if not any(
             s["prune.workspaceDays"] for s in (policy.defaults, *(a.settings for a in policy.agents.values()))
         ):
             return {}
         unlisted = (claim for claim in slots.claims() if claim.key not in sandboxes)
-        return {
-            claim.key: since for claim in unlisted if (since := slots.shelved_since(claim.slot)) is not None
-        }
+        return {claim.key: kept for claim in unlisted if (kept := slots.shelved(claim.slot)) is not None}
 
     def _found(
         self,

@@ -5,7 +5,7 @@ from concurrent.futures import wait as wait_for
 from typing import Any
 
 from sandctl.errors import TooManySandboxes
-from sandctl.reconcile.actions import Action, Decision, Discard, Plan, Prune, Recreate
+from sandctl.reconcile.actions import Action, Decision, Discard, Plan, Prune, Recreate, Update
 from sandctl.reconcile.converge import Result
 from sandctl.reconcile.decide import POLL
 from sandctl.reconcile.reconciler import Reconciler, Started, Survey
@@ -84,10 +84,15 @@ class _Pass:
         )
 
     def _report(self, first: Plan, last: Survey) -> dict[str, Any]:
-        actions = [action.to_json() | self._outcome(action, last) for action in first.actions]
+        actions = [a.to_json() | self._outcome(a, last) for a in map(self._as_carried_out, first.actions)]
         planned = {action.key for action in first.actions}
         rest = Plan({d.key: d for d in self._chosen(last) if d.key not in planned})
         return rest.to_json() | {"actions": actions, "unchanged": first.unchanged}
+
+    def _as_carried_out(self, action: Action) -> Action:
+        """An update becomes a recreate where the engine refuses it, or work has started meanwhile."""
+        done = self._results.get(action.key, Result()).done if isinstance(action, Update) else []
+        return next((other for other in done if isinstance(other, Recreate)), action)
 
     def _outcome(self, action: Action, last: Survey) -> dict[str, str]:
         result, found = self._results.get(action.key, Result()), last.snapshot.sandboxes.get(action.key)

@@ -23,7 +23,8 @@ def plan(
     left_out = {found.key for found, _ in running[most:] if not found.busy}
     decisions = {}
     for found, want in wanted:
-        intent = Intent(patient=patient, admitted=found.key not in left_out, renew=found.key in renew)
+        reason = "asked for" if found.key in renew else None
+        intent = Intent(patient=patient, admitted=found.key not in left_out, renew=reason)
         decisions[found.key] = Decider(targets, snapshot, now, found, want, intent).decide()
     return Plan(decisions)
 

@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 
+from sandctl.channel.connections import Connections
 from sandctl.engine.protocol import Engine
 from sandctl.ledger.state import State
 from sandctl.reconcile import labels
@@ -33,7 +34,9 @@ class Survey:
 
 class Reconciler:
     def __init__(self, state: State, engine: Engine, reporter: Reporter, clock: Clock | None = None) -> None:
-        self.context = Context(state, engine, Work(state), reporter, clock or WallClock())
+        self.context = Context(
+            state, engine, Connections(engine), Work(state, engine), reporter, clock or WallClock()
+        )
         self.state = state
         self.observer = Observer(state, engine, self.context.work)
         self.converger = Converger(self.context, self.observer)
@@ -91,6 +94,7 @@ class Reconciler:
         """Clears what containers that were removed by others have left behind."""
         existing = {seen.container.id for found in snapshot.sandboxes.values() for seen in found.containers}
         self.state.ledger.drop_retirements(existing, self.context.clock.now() - _RETIREMENTS_KEPT)
+        self.state.processes.tidy(existing)
         for container_id in set(self.state.locks.leased()) - existing:
             lease = self.state.locks.lease(container_id)
             if lease.acquire(wait=False):
@@ -107,5 +111,6 @@ class Reconciler:
         self.context.closing.set()
         self._changes.wait(_CLOSING_PATIENCE)
         self._removals.wait(_CLOSING_PATIENCE)
+        self.context.connections.close()
         self.context.engine.close()
         self.state.close()

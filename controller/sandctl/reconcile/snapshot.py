@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from sandctl.engine.protocol import Capabilities, Container, Details
 from sandctl.ledger.records import Record, Retirement
+from sandctl.ledger.slots import Shelved
 
 
 @dataclass(frozen=True)
@@ -42,9 +43,7 @@ class Found:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """`users` gives the default user by writable workspace, and under None for all other sandboxes.
-    `shelved` gives the last use of storage whose sandbox the ledger no longer has.
-    """
+    """`users` gives the default user by writable workspace, and under None for all other sandboxes."""
 
     instance_id: str
     salt: str
@@ -52,4 +51,4 @@ class Snapshot:
     sandboxes: Mapping[str, Found]
     images: Mapping[str, str | None]
     users: Mapping[str | None, str]
-    shelved: Mapping[str, float] = field(default_factory=dict)
+    shelved: Mapping[str, Shelved] = field(default_factory=dict)

@@ -27,7 +27,11 @@ class Location:
 
 
 class PolicySource:
-    def __init__(self, origin: Origin, environ: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, origin: Origin, environ: Mapping[str, str] | None = None, name: str | None = None
+    ) -> None:
+        """`name` stands in for the policy's `controller.name`."""
+        self.name = name
         self.origin = origin
         self.path = origin if isinstance(origin, str) else None
         self.environ = os.environ if environ is None else environ
@@ -36,7 +40,7 @@ class PolicySource:
 
     def load_untrusted(self) -> Policy:
         """For showing only: never for acting on."""
-        loader = Loader(self.origin, self.environ)
+        loader = Loader(self.origin, self.environ, name=self.name)
         try:
             policy = loader.policy()
         finally:
@@ -62,9 +66,12 @@ class PolicySource:
     def require_trust(self, files: Mapping[str, bytes | None]) -> None:
         self.registry.read().approvals.require(files)
 
+    def remember(self, state_folder: str) -> None:
+        self.registry.note_instance(None if self.name else self.path, state_folder)
+
     def locate(self) -> Location:
         """Finds the instance even where the file is broken, lacks its variables, or is not approved."""
-        loader = Loader(self.origin, self.environ)
+        loader = Loader(self.origin, self.environ, name=self.name)
         try:
             controller = loader.controller()
             self.require_trust(loader.files.seen)

@@ -4,16 +4,43 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from sandctl.engine.protocol import Container
+from sandctl.channel.plain.processes import surviving
+from sandctl.engine.protocol import Container, Engine
 from sandctl.ledger.state import State
+
+# Looking for background processes costs an exec, and a drain asks twice a second.
+_TRUSTED_FOR = 2.0
 
 
 class Work:
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: State, engine: Engine) -> None:
         self._locks = state.locks
+        self._processes = state.processes
+        self._engine = engine
+        self._seen_alive: dict[str, float] = {}
 
     def busy(self, container: Container) -> bool:
-        return container.status != "stopped" and self._locks.lease(container.id).held_shared()
+        return container.status != "stopped" and (
+            self._locks.lease(container.id).held_shared() or self._has_background(container.id)
+        )
+
+    def background(self, container_id: str) -> set[str]:
+        """The ids of the background processes that still run."""
+        marked = self._processes.marked(container_id)
+        alive = surviving(self._engine, container_id, marked) if marked else set()
+        for ended in set(marked) - alive:
+            self._processes.unmark(container_id, ended)
+        now = time.monotonic()
+        recent = {name: at for name, at in self._seen_alive.copy().items() if at > now - _TRUSTED_FOR}
+        self._seen_alive = recent | dict.fromkeys(alive, now)
+        return alive
+
+    def _has_background(self, container_id: str) -> bool:
+        marked, since = self._processes.marked(container_id), time.monotonic() - _TRUSTED_FOR
+        return bool(marked) and (
+            any(self._seen_alive.get(name, since) > since for name in marked)
+            or bool(self.background(container_id))
+        )
 
     @contextmanager
     def quiet(self, container: Container) -> Iterator[bool]:
@@ -23,6 +50,6 @@ class Work:
             # Only work holds it shared. Anyone else is stopping or removing it too, and is waited for.
             while not (idle := lease.acquire(wait=False)) and not lease.held_shared():
                 time.sleep(0.005)
-            yield idle or container.status == "stopped"
+            yield container.status == "stopped" or (idle and not self._has_background(container.id))
         finally:
             lease.release()

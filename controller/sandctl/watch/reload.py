@@ -40,7 +40,7 @@ class Reloader:
                 self.error = error
                 return False
             changed, self.error = self._state.applied.apply(policy), None
-            self._state.registry.note_instance(policy.path, self._state.folder)
+            self._source.remember(self._state.folder)
             if changed:
                 self._reporter.info("policy applied", revision=self._state.applied.current().revision)
                 for warning in advice(policy):
@@ -53,5 +53,6 @@ class Reloader:
             source = controller.source("stateDir" if controller.source("stateDir").key else "name")
             raise PolicyError.at(
                 source,
-                "this names another instance; run `sandctl down` on the old name, and restart the watcher",
+                f"this names another instance than the watcher's, {self._state.instance.name}; to move, put the old "
+                "value back, stop the watcher, run `sandctl down`, and then change it",
             )

@@ -41,6 +41,12 @@ class Watcher:
         self._paused: dict[str, float] = {}
         self._status: Message = {"pid": os.getpid(), "policyFile": source.path, "error": None}
         self._converged = False
+        self._thread = threading.Thread(target=self._run_reporting, name="sandctl-watcher", daemon=True)
+
+    def start(self) -> None:
+        """Runs it on a thread. Where no other process is the watcher, this one is on return."""
+        self.try_to_lead()
+        self._thread.start()
 
     def try_to_lead(self) -> bool:
         return self._lock.acquire(wait=False)
@@ -67,12 +73,21 @@ class Watcher:
             self._reporter.info("watching", instance=self._state.instance.name, policy=self._source.path)
             self._alarm.set("resync")
             while causes := self._alarm.wait():
+                self._state.require_present()
                 self._turn(files, reload=bool(causes - {"world"}), resync="resync" in causes)
             self._reporter.info("stopped; sandboxes keep running")
 
-    def stop(self) -> None:
+    def stop(self, *, wait: bool = False) -> None:
         self._stopped.set()
         self._alarm.stop()
+        if wait and self._thread.is_alive():
+            self._thread.join()
+
+    def _run_reporting(self) -> None:
+        try:
+            self.run()
+        except (SandctlError, OSError) as error:
+            self._reporter.error("watcher stopped", error=describe(error))
 
     def _turn(self, files: FileTrigger, *, reload: bool, resync: bool) -> None:
         problem = None

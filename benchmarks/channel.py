@@ -1,0 +1,85 @@
+"""Commands and files over the channel, beside the engine's own ways into the same container."""
+
+import filecmp
+import os
+import subprocess
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import docker
+
+from bench import Results, instance, llm_sandbox_session, median_ms, resident_mib
+from sandctl import Sandbox, SandboxManager
+
+GIB = 2**30
+ECHO = ["echo", "hello"]
+
+
+def measure(results: Results) -> None:
+    with instance() as one, SandboxManager(one.path) as manager:
+        box = manager.get_or_create()
+        container = docker.from_env().containers.get(box.name)
+        resident = next(
+            int(row[0]) for row in container.top(ps_args="-o pid,comm")["Processes"] if row[1] == "sandctl"
+        )
+
+        def echo() -> None:
+            assert box.exec(ECHO).stdout == "hello\n"
+
+        # With a pause, as an agent's commands come: each then pays for a ping.
+        ours = median_ms(echo, 300, pause=0.01)
+        by_cli = ["docker", "exec", box.name, *ECHO]
+        with llm_sandbox_session() as session:
+            for peer, action in {
+                "docker-py exec_run": lambda: container.exec_run(ECHO),
+                "docker exec": lambda: subprocess.run(by_cli, check=True, capture_output=True),
+                "llm-sandbox": lambda: session.execute_command("echo hello"),
+            }.items():
+                results.add("A trivial command", ours, "ms", peer, median_ms(action, 40, pause=0.01))
+
+        box.write_file("small", os.urandom(1024))
+        theirs = median_ms(lambda: b"".join(container.get_archive("/workspace/small")[0]), 40, pause=0.01)
+        results.add(
+            "Reading 1 KiB",
+            median_ms(lambda: box.read_file("small"), 300, pause=0.01),
+            "ms",
+            "get_archive",
+            theirs,
+        )
+        results.add("The resident program", resident_mib(resident), "MiB")
+        _large(results, box, one.folder, resident)
+
+
+def _large(results: Results, box: Sandbox, folder: Path, resident: int) -> None:
+    source, back = folder / "large", folder / "back"
+    with source.open("wb") as file:
+        file.writelines(os.urandom(2**20) for _ in range(1024))
+
+    def stream_out() -> None:
+        assert sum(len(piece.data) for piece in box.stream(["cat", "large"])) == GIB
+
+    def stream_in() -> None:
+        with source.open("rb") as file:
+            assert int(box.exec(["wc", "-c"], stdin=file).stdout) == GIB
+
+    transfers: dict[str, Callable[[], object]] = {
+        "copy_to": lambda: box.copy_to(source, "large"),
+        "copy_from": lambda: box.copy_from("large", back),
+        "stdin": stream_in,
+        "stdout": stream_out,
+    }
+    for name, transfer in transfers.items():
+        sides: dict[str, int | str] = {"caller": "self", "resident program": resident}
+        for pid in sides.values():
+            Path(f"/proc/{pid}/clear_refs").write_text("5")  # resets the peak
+        before, began = {side: resident_mib(pid) for side, pid in sides.items()}, time.perf_counter()
+        transfer()
+        results.add(f"1 GiB by {name}", 1024 / (time.perf_counter() - began), "MiB/s")
+        for side, pid in sides.items():
+            results.add(
+                f"1 GiB by {name}: peak growth of the {side}",
+                resident_mib(pid, "VmHWM") - before[side],
+                "MiB",
+            )
+    assert filecmp.cmp(source, back, shallow=False)

@@ -1,0 +1,146 @@
+"""Files and trees between the host and a sandbox, streamed."""
+
+import errno
+import os
+import posixpath
+import stat
+from collections.abc import Iterator
+from contextlib import closing
+
+from sandctl.api import arguments, cancellation
+from sandctl.api.arguments import Path
+from sandctl.api.execution import Execution, Invocation
+from sandctl.api.files import describe
+from sandctl.api.output import collect
+from sandctl.api.routing import Lease, Router
+from sandctl.channel.pack import pack
+from sandctl.channel.unpack import new_file, replacing, unpack
+from sandctl.engine.protocol import STDOUT
+from sandctl.errors import FileError, FileMissing, ProtocolError, file_error
+from sandctl_policy.paths import within
+
+MAX_COPY = 16 * 1024**3
+_KEPT_COMPLAINT = 4096
+
+
+def _on_host(router: Router, path: Path) -> str:
+    """The caller's own links are followed, but not one by which a sandbox points out of its folder."""
+    whole = os.path.join(os.getcwd(), os.path.expanduser(arguments.path_text(path)))
+    known, real = router.reconciler.state.registry.read(), os.path.realpath(whole)
+    for link in filter(os.path.islink, known.exposed_steps(whole)):
+        if not within(real, _mounted_folder(link, known.writable, known.private)):
+            detail = f"{link} is a link that a sandbox could have made, and leads out of its folder"
+            raise file_error("EACCES", whole, detail)
+    return real
+
+
+def _mounted_folder(path: str, writable: list[str], private: list[str]) -> str:
+    root = max((folder for folder in writable if within(path, folder)), key=len)
+    # A root of private storage holds many sandboxes' folders: SLOT/workspace and SLOT/home.
+    return os.path.join(root, *os.path.relpath(path, root).split(os.sep)[:2]) if root in private else root
+
+
+def _host_failure(error: OSError, path: str) -> FileError:
+    if isinstance(error, FileError):
+        return error
+    return file_error(errno.errorcode.get(error.errno or 0, "EIO"), path, error.strerror or "")
+
+
+def copy_to(router: Router, key: str, source: Path, destination: Path) -> None:
+    real, wanted = _on_host(router, source), arguments.path_text(destination)
+    name = os.path.basename(os.path.abspath(source))
+    try:
+        mode = os.stat(real).st_mode
+        if not (stat.S_ISDIR(mode) or stat.S_ISREG(mode)):
+            raise file_error("EINVAL", real, "it is neither a file nor a folder")
+        with router.lease(key) as lease:
+            target = arguments.inside(wanted, lease.route.target.spec.workdir)
+            if wanted.endswith("/") or (stat.S_ISREG(mode) and _is_folder(lease, target)):
+                target = posixpath.join(target, name)
+            if stat.S_ISREG(mode):
+                with open(os.open(real, os.O_RDONLY | os.O_NOFOLLOW), "rb") as file:
+                    lease.transport.write_file(
+                        target, cancellation.checked(arguments.chunks_of(file)), mode & 0o777
+                    )
+                return
+            lease.transport.make_folder(target)
+            unpacking = Invocation(lease.transport.unpacker(target), "/", stdin=pack(real))
+            result = collect(Execution(router, lease, unpacking), _KEPT_COMPLAINT)
+    except OSError as error:
+        raise _host_failure(error, real) from None
+    if result.exit_code:
+        raise _tar_failure(target, result.stderr_bytes)
+
+
+def _is_folder(lease: Lease, path: str) -> bool:
+    try:
+        return describe(lease.transport, path).is_dir
+    except FileMissing:
+        return False
+
+
+def _tar_failure(path: str, complaint: bytes) -> FileError:
+    lines = complaint.decode(errors="replace").strip().splitlines() or ["the copy failed"]
+    cause = next((line for line in reversed(lines) if "denied" in line or "Read-only" in line), None)
+    return file_error("EACCES" if cause else "EIO", path, ascii(cause or lines[-1])[1:-1])
+
+
+def copy_from(router: Router, key: str, source: Path, destination: Path, max_bytes: int) -> list[str]:
+    target, wanted = _on_host(router, destination), arguments.path_text(source)
+    arguments.size_of(max_bytes, "max_bytes")
+    try:
+        with router.lease(key) as lease:
+            path = arguments.inside(wanted, lease.route.target.spec.workdir)
+            found = describe(lease.transport, path)
+            if os.fspath(destination).endswith(os.sep) or (not found.is_dir and os.path.isdir(target)):
+                # By the caller's name for it: the sandbox has no say in where it goes.
+                target = _on_host(router, os.path.join(target, posixpath.basename(posixpath.normpath(path))))
+            if found.is_dir:
+                return _tree_from(router, lease, path, target, max_bytes)
+            _file_from(lease, path, target, found.mode, max_bytes)
+    except OSError as error:
+        raise _host_failure(error, target) from None
+    return []
+
+
+def _file_from(lease: Lease, path: str, target: str, mode: int, most: int) -> None:
+    if os.path.exists(target) and not os.path.isfile(target):
+        raise file_error("EEXIST", target, "it exists, and is not a file")
+    os.makedirs(os.path.dirname(target), exist_ok=True)
+    folder = os.open(os.path.dirname(target), os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        with (
+            replacing(folder, os.path.basename(target)) as temporary,
+            new_file(folder, temporary, mode) as file,
+            closing(lease.transport.read_file(path, 0, most + 1)) as chunks,
+        ):
+            for chunk in cancellation.checked(chunks):
+                if (most := most - len(chunk)) < 0:
+                    raise file_error("EFBIG", path, "it is larger than max_bytes")
+                file.write(chunk)
+    finally:
+        os.close(folder)
+
+
+def _tree_from(router: Router, lease: Lease, path: str, target: str, most: int) -> list[str]:
+    complaint = bytearray()
+
+    def archive() -> Iterator[bytes]:
+        while chunk := packing.read():
+            if chunk[0] == STDOUT:
+                yield chunk[1]
+            else:
+                complaint[:] = (complaint + chunk[1])[-_KEPT_COMPLAINT:]
+        cancellation.check()
+        if packing.exit_code:
+            raise _tar_failure(path, bytes(complaint))
+
+    with closing(Execution(router, lease, Invocation(lease.transport.packer(path), "/"))) as packing:
+        chunks = archive()
+        skipped = unpack(chunks, target, most)
+        # To its end, since only the exit code tells whether the archive is whole.
+        trailing = 0
+        for chunk in chunks:
+            if (trailing := trailing + len(chunk)) > 16 * arguments.CHUNK:
+                raise ProtocolError("the sandbox went on after the end of its archive")
+    return skipped

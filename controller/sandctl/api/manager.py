@@ -1,0 +1,161 @@
+"""The library's way in."""
+
+import atexit
+import builtins
+import os
+import threading
+from collections.abc import Mapping
+from typing import Any, Self
+
+from sandctl.api.controller import Controller
+from sandctl.api.routing import Router
+from sandctl.api.sandbox import Sandbox
+from sandctl.api.selection import Selection
+from sandctl.errors import InvalidArgument, SandboxNotFound
+from sandctl.reconcile.listing import SandboxInfo
+from sandctl.reconcile.source import Location, PolicySource
+from sandctl.watch.logs import LogReporter
+from sandctl.watch.watcher import Watcher
+from sandctl_policy.consistency import advice
+from sandctl_policy.explain import explain
+from sandctl_policy.load import Origin
+from sandctl_policy.reading.discovery import find_policy
+from sandctl_policy.targets import Targets
+
+Config = str | os.PathLike[str] | Mapping[str, Any] | None
+_WITH_NO_FILE = {"agents": {"defaults": {"sandbox": {"mode": "all", "scope": "session"}}}}
+
+
+def _origin(config: Config) -> Origin:
+    if isinstance(config, Mapping):
+        return config
+    if config == "" or not isinstance(config, str | os.PathLike | None):
+        raise InvalidArgument("config is a policy file's path, a mapping, or None")
+    return find_policy(None if config is None else os.fspath(config), os.environ) or _WITH_NO_FILE
+
+
+class SandboxManager:
+    """Thread-safe. `config` is a policy file or a mapping; by default the file that the command line
+    would find, else a sandbox for every session. `name` stands in for `controller.name`.
+
+    With `watch`, it is the instance's watcher, or stands by to become it.
+    """
+
+    def __init__(self, config: Config = None, *, name: str | None = None, watch: bool = True) -> None:
+        source, reporter = PolicySource(_origin(config), name=name), LogReporter("library")
+        policy = source.load()
+        self._controller = Controller(source, Location.of(policy), reporter, writable=True)
+        self._router = Router(self._controller.reconciler)
+        self._watcher: Watcher | None = None
+        self._closing = threading.Lock()
+        self._pid = os.getpid()
+        try:
+            for warning in advice(policy):
+                reporter.warning("policy warning", warning=str(warning))
+            self._controller.require_watchers_engine()
+            self._controller.adopt(policy)
+            if watch:
+                self._watcher = Watcher(self._controller.reconciler, source)
+                self._watcher.start()
+        except BaseException:
+            self.close()
+            raise
+        atexit.register(self.close)
+
+    def _targets(self) -> Targets:
+        self._router.require_open()
+        # A mapping never changes, and two programs with different ones must not take turns applying them.
+        if self._controller.source.path is None:
+            return self._controller.state.applied.current().targets
+        return self._controller.refresh()
+
+    def get_or_create(
+        self,
+        user: str | None = None,
+        chat: str | None = None,
+        *,
+        agent: str | None = None,
+        session: str | None = None,
+    ) -> Sandbox:
+        """The sandbox of a user and chat, or of a session by the policy's scope. It is running on return."""
+        box = Sandbox(
+            self._controller, self._router, Selection(agent, session, user, chat).key(self._targets())
+        )
+        box.start()
+        return box
+
+    def get(
+        self,
+        user: str | None = None,
+        chat: str | None = None,
+        *,
+        agent: str | None = None,
+        session: str | None = None,
+    ) -> Sandbox:
+        """One that is declared, or has a container or files. It starts nothing. Raises SandboxNotFound."""
+        state, targets = self._controller.state, self._targets()
+        key = Selection(agent, session, user, chat).key(targets, state.ledger.records())
+        if not (key in targets.declared or state.ledger.record(key) or state.slots.exists(state.slot(key))):
+            raise SandboxNotFound(f"there is no sandbox {key}; get_or_create makes one")
+        return Sandbox(self._controller, self._router, key)
+
+    def list(
+        self,
+        user: str | None = None,
+        chat: str | None = None,
+        *,
+        agent: str | None = None,
+        session: str | None = None,
+    ) -> builtins.list[SandboxInfo]:
+        """All sandboxes, or those that match what is given."""
+        self._router.require_open()
+        return self._controller.list(Selection(agent, session, user, chat))
+
+    def explain(self, *, agent: str | None = None, session: str | None = None) -> dict[str, Any]:
+        """As `sandctl explain --json`, for the policy in force."""
+        return explain(self._targets().policy, agent, session)
+
+    def plan(self) -> dict[str, Any]:
+        """As `sandctl plan --json`."""
+        self._router.require_open()
+        return self._controller.plan(self._controller.source.load()).plan.to_json()
+
+    def reconcile(self, *, wait: bool = False) -> dict[str, Any]:
+        """As `sandctl reconcile --json`. A sandbox that fails is an `outcome` in it, not an error."""
+        self._router.require_open()
+        return _public(self._controller.reconcile(self._controller.source.load(), wait=wait))
+
+    def recreate(
+        self,
+        user: str | None = None,
+        chat: str | None = None,
+        *,
+        agent: str | None = None,
+        session: str | None = None,
+    ) -> dict[str, Any]:
+        """Replaces the containers that `list` would give. Files are kept, and running work finishes first."""
+        self._targets()
+        keys = self._controller.existing(Selection(agent, session, user, chat))
+        report = self._controller.recreate(keys)
+        for key in keys:
+            self._router.upkeep.tend(key)
+        return _public(report)
+
+    def close(self) -> None:
+        """Ends this manager's running commands. Sandboxes and their background processes stay."""
+        if os.getpid() == self._pid and self._closing.acquire(blocking=False):
+            atexit.unregister(self.close)
+            if self._watcher:
+                self._watcher.stop(wait=True)
+            self._router.close()
+            self._controller.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _public(report: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in report.items() if name != "unchanged"}

@@ -1,0 +1,193 @@
+"""From a sandbox's key to a lease on the container that serves it now.
+
+A route is found once, and checked for each call without asking the engine: the policy's revision,
+the container's retirement and the stream's pulse are all local.
+"""
+
+import os
+import threading
+import time
+from dataclasses import dataclass
+from types import TracebackType
+
+from sandctl.api.upkeep import Upkeep
+from sandctl.channel.transport import Transport
+from sandctl.errors import (
+    EngineError,
+    EngineUnavailable,
+    ManagerClosed,
+    OutcomeUnknown,
+    SandboxFailed,
+    WorkInterrupted,
+)
+from sandctl.ledger.locks import Lock
+from sandctl.reconcile.reconciler import Reconciler
+from sandctl.reconcile.use import ROLLOUT_PATIENCE, Serving, bring_up, note_use
+from sandctl_policy.targets import Target
+
+# Stopping or pausing a container takes longer than this, so a stream heard from since then still runs.
+_FRESH = 0.002
+_FIRST_PING, _LAST_PING = 2.0, 30.0
+_UNSETTLED_FOR = 1.0
+# Writes to the ledger queue across processes, and no idle limit is this fine.
+_USE_NOTED_FOR = 0.1
+_MOST_TRIES = 20
+
+
+@dataclass
+class Route:
+    key: str
+    serving: Serving
+    target: Target
+    transport: Transport
+    found_at: float
+    used_at: float
+
+    @property
+    def container_id(self) -> str:
+        return self.serving.container.id
+
+
+class Lease:
+    """While it is held, the route's container is neither stopped nor removed, short of a deadline."""
+
+    def __init__(self, router: "Router", route: Route, lock: Lock) -> None:
+        self.route = route
+        self.transport = route.transport
+        self._router = router
+        self._lock = lock
+        self._released = threading.Lock()
+
+    def explained(self, error: OutcomeUnknown) -> WorkInterrupted:
+        return self._router.cut_off(self.route.key, self.route.container_id) or type(error)(
+            f"{error.reason}, so the outcome of the work in {self.route.key} is unknown; it was not run again"
+        )
+
+    def release(self) -> None:
+        if self._released.acquire(blocking=False):
+            try:
+                self._router.finished(self)
+            finally:
+                self._lock.release()
+
+    def __enter__(self) -> "Lease":
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.release()
+        if isinstance(error, OutcomeUnknown):
+            raise self.explained(error) from None
+        if isinstance(error, EngineError) and (
+            cause := self._router.cut_off(self.route.key, self.route.container_id)
+        ):
+            raise cause from None
+
+
+class Router:
+    def __init__(self, reconciler: Reconciler) -> None:
+        self.reconciler = reconciler
+        self.upkeep = Upkeep(reconciler)
+        self._context = reconciler.context
+        self._state = reconciler.state
+        self._routes: dict[str, Route] = {}
+        self._pid = os.getpid()
+
+    def require_open(self) -> None:
+        if os.getpid() != self._pid:
+            raise ManagerClosed("this manager was opened before a fork; open one in each process")
+        if self._context.closing.is_set():
+            raise ManagerClosed("the manager is closed; open another")
+
+    def open(self, key: str) -> None:
+        """Asks the engine afresh, so that it also notices a rebuilt image where no watcher runs."""
+        self.lease(key, afresh=True).release()
+
+    def lease(self, key: str, *, afresh: bool = False) -> Lease:
+        self.require_open()
+        route, ping = None if afresh else self._routes.get(key), _FIRST_PING
+        patience = 0 if route else ROLLOUT_PATIENCE
+        for _ in range(_MOST_TRIES):
+            if route is None:
+                route, ping = self._find(key, patience), _LAST_PING
+            if route and (lease := self._take(route, ping)):
+                return lease
+            route = None
+        raise SandboxFailed(f"{key} does not keep a command stream open; its image needs `python3` or `sh`")
+
+    def _find(self, key: str, patience: float) -> Route | None:
+        self.require_open()
+        serving = bring_up(self.reconciler, key, patience)
+        if serving.leftovers:
+            self.upkeep.tend(key)
+        try:
+            transport = self._context.connections.to(serving.container.id)
+        except EngineUnavailable:
+            raise
+        except EngineError:  # it has just been stopped or removed
+            return None
+        now = time.monotonic()
+        route = Route(key, serving, serving.applied.targets.get(key), transport, now, now)
+        self._routes = {k: r for k, r in self._routes.copy().items() if r.transport.alive} | {key: route}
+        return route
+
+    def _take(self, route: Route, ping: float) -> Lease | None:
+        lock = self._state.locks.lease(route.container_id)
+        lock.acquire(shared=True)
+        try:
+            if not self._still_serves(route, ping):
+                lock.release()
+                return None
+        except BaseException:
+            lock.release()
+            raise
+        lease = Lease(self, route, lock)
+        self.upkeep.began(lease, route.key, route.container_id, route.serving.applied.revision)
+        return lease
+
+    def _still_serves(self, route: Route, ping: float) -> bool:
+        now, transport = time.monotonic(), route.transport
+        if not transport.alive or not (route.serving.settled or now < route.found_at + _UNSETTLED_FOR):
+            return False
+        # So that a command is never sent to a dead container, where it would be lost and could not be repeated.
+        if now > transport.heard_at + _FRESH and not transport.ping(ping):
+            if ping == _LAST_PING:
+                transport.close()
+            return False
+        retired, held = self._state.ledger.standing(route.key, route.container_id)
+        if retired or self._state.applied.current().revision != route.serving.applied.revision:
+            return False
+        if held or now > route.used_at + _USE_NOTED_FOR:
+            route.used_at = now
+            note_use(self.reconciler, route.key)
+        return True
+
+    def finished(self, lease: Lease) -> None:
+        route, now = lease.route, time.monotonic()
+        if self._context.closing.is_set():
+            return
+        self.upkeep.ended(lease)
+        if now > route.used_at + _USE_NOTED_FOR:
+            route.used_at = now
+            # Not `note_use`: the end of work must not lift a stop that has been waiting for it.
+            self._state.ledger.change(route.key, last_used=self._context.clock.now())
+            self.upkeep.check(route.key, route.container_id, route.serving.applied.revision)
+
+    def cut_off(self, key: str, container_id: str) -> WorkInterrupted | None:
+        """Why sandctl ended the work in this container, if it did."""
+        if self._context.closing.is_set():
+            return WorkInterrupted(f"running work in {key} was cut off: its manager was closed")
+        retirement = self._state.ledger.retirement(container_id)
+        if (
+            retirement is None
+            or retirement.deadline is None
+            or retirement.deadline > self._context.clock.now()
+        ):
+            return None
+        limit = f"controller.rollout.{'revokeTimeout' if retirement.revoked else 'drainTimeout'}"
+        after = f" after {limit}" if retirement.deadline else ""
+        return WorkInterrupted(f"running work in {key} was cut off{after}: {retirement.reason}")
+
+    def close(self) -> None:
+        self.upkeep.close()

@@ -1,0 +1,70 @@
+"""This process's open transports, one for each container."""
+
+import threading
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from sandctl.engine.protocol import Engine
+
+if TYPE_CHECKING:
+    from sandctl.channel.plain.transport import Plain
+    from sandctl.channel.transport import Transport
+
+
+@dataclass
+class _Open:
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    best: "Transport | None" = None
+    plain: "Plain | None" = None
+
+    @property
+    def transports(self) -> "list[Transport]":
+        return [transport for transport in (self.best, self.plain) if transport]
+
+
+class Connections:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._lock = threading.Lock()
+        self._open: dict[str, _Open] = {}
+
+    def _entry(self, container_id: str) -> _Open:
+        with self._lock:
+            if container_id not in self._open:
+                self._open = {
+                    known: entry
+                    for known, entry in self._open.items()
+                    if entry.lock.locked() or any(transport.alive for transport in entry.transports)
+                }
+            return self._open.setdefault(container_id, _Open())
+
+    def to(self, container_id: str) -> "Transport":
+        """The resident program where the image can run it, else plain execs."""
+        from sandctl.channel.multiplexed import Multiplexed
+
+        entry = self._entry(container_id)
+        with entry.lock:
+            if entry.best is None or not entry.best.alive:
+                entry.best = Multiplexed(self._engine, container_id)
+                if not entry.best.alive:
+                    entry.best = self._plain(entry, container_id)
+            return entry.best
+
+    def plain(self, container_id: str) -> "Plain":
+        entry = self._entry(container_id)
+        with entry.lock:
+            return self._plain(entry, container_id)
+
+    def _plain(self, entry: _Open, container_id: str) -> "Plain":
+        from sandctl.channel.plain.transport import Plain
+
+        if entry.plain is None or not entry.plain.alive:
+            entry.plain = Plain(self._engine, container_id)
+        return entry.plain
+
+    def close(self) -> None:
+        with self._lock:
+            entries, self._open = list(self._open.values()), {}
+        for entry in entries:
+            for transport in entry.transports:
+                transport.close()

@@ -1,0 +1,151 @@
+"""One command by one exec, wrapped so that its start and its end are certain.
+
+The wrapper prints a token before the command, and again on both streams after it, with the exit
+code. Then it waits to be killed: an engine drops a slow reader's last output soon after an exit.
+"""
+
+import re
+import threading
+from collections import deque
+from contextlib import suppress
+from secrets import token_hex
+
+from sandctl.channel.plain.guard import Guard
+from sandctl.channel.resident.wire import MARKER
+from sandctl.channel.transport import Command
+from sandctl.engine.protocol import STDERR, STDOUT, Engine
+from sandctl.errors import EngineError, OutcomeUnknown
+
+# No UTF-8 text holds this byte, so no text is held back as the possible start of a token.
+_LEAD = b"\xf5"
+_BEGIN = r"""
+token=$1 folder=$2; shift 2
+printf '\365%s' "$token"
+enter() { cd "$folder" 2>/dev/null || { echo "sandctl: $folder: can't enter this folder" >&2; exit 126; }; }
+"""
+_WRAPPER = (
+    _BEGIN
+    + r"""
+exec 3>&2 2>/dev/null
+(exec 2>&3 3>&-; enter; exec "$@")
+code=$?
+printf '\365%s %s %s\n' "$token" $code $$
+printf '\365%s %s %s\n' "$token" $code $$ >&3
+kill -STOP $$
+"""
+)
+_TERMINAL_WRAPPER = _BEGIN + 'enter; exec "$@"'
+_TRAILER = re.compile(rb" (\d{1,3}) (\d{1,10})\n")
+_LONGEST_TRAILER = 20
+_MOST_BEFORE_START = 64 * 1024
+_KILLED = 137
+
+
+class PlainCommand:
+    def __init__(
+        self, engine: Engine, container_id: str, guard: Guard, command: Command, *, tty: bool = False
+    ) -> None:
+        token = token_hex(12)
+        self._token = _LEAD + token.encode()
+        self._guard = guard
+        self._marker = command.marker
+        self._tty = tty
+        self._held = {STDOUT: b"", STDERR: b""}
+        self._ready: deque[tuple[int, bytes]] = deque()
+        self._code: int | None = None
+        self._settled = threading.Lock()
+        self._cancelled = False
+        guard.tell(f"add {command.marker}", 0)
+        argv = ["sh", "-c", _TERMINAL_WRAPPER if tty else _WRAPPER, "sh", token, command.cwd, *command.argv]
+        self._process = engine.exec(
+            container_id, argv, env={**command.env, MARKER: command.marker}, cwd="/", tty=tty
+        )
+        if not command.has_stdin and not tty:
+            self._process.close_stdin()
+        self._await_start()
+
+    def _await_start(self) -> None:
+        """Until then there is no process for `cancel` to find."""
+        early = {STDOUT: b"", STDERR: b""}
+        while self._token not in early[STDOUT] and sum(map(len, early.values())) < _MOST_BEFORE_START:
+            if (chunk := self._process.read()) is None:
+                # The engine could not start `sh`, and this is its message.
+                self._ready.append((STDERR, b"".join(early.values())))
+                self._held = {}
+                self._finish(126)
+                return
+            early[chunk[0]] += chunk[1]
+        early[STDOUT] = early[STDOUT].replace(self._token, b"", 1)
+        for stream, data in early.items():
+            self._scan(stream, data)
+
+    def _scan(self, stream: int, data: bytes) -> None:
+        if stream not in self._held:
+            return  # from a daemon that the command left behind
+        data = self._held[stream] + data
+        at = len(data) if self._tty else data.find(self._token)
+        if at < 0:
+            at = data.rfind(_LEAD, max(len(data) - len(self._token), 0))
+            at = at if at >= 0 and self._token.startswith(data[at:]) else len(data)
+        if at:
+            self._ready.append((stream, data[:at]))
+        self._held[stream] = data[at:]
+        if trailer := _TRAILER.match(data, at + len(self._token)):
+            del self._held[stream]
+            if not self._held:
+                self._finish(int(trailer[1]), trailer[2].decode())
+        elif len(data) - at > len(self._token) + _LONGEST_TRAILER:
+            self._ready.append((stream, data[at:]))
+            self._held[stream] = b""
+
+    def _finish(self, code: int, wrapper: str = "") -> None:
+        self._code = code
+        if (
+            self._settled.acquire(blocking=False)
+            and not self._guard.tell(f"done {self._marker} {wrapper}")
+            and wrapper
+        ):
+            self._guard.end(self._marker)
+        self._process.close()
+
+    def read(self) -> tuple[int, bytes] | None:
+        while not self._ready and self._code is None:
+            if chunk := self._process.read():
+                self._scan(*chunk)
+                continue
+            # The wrapper was killed along with the command, or there is none.
+            self._ready.extend((stream, data) for stream, data in self._held.items() if data)
+            self._held, code = {}, _KILLED if self._cancelled else None
+            with suppress(EngineError):
+                # With the guard gone too, the code may be that of the container's end.
+                code = self._process.exit_code() if code is None and self._guard.tell("ping") else code
+            if code is None:
+                self._process.close()
+                raise OutcomeUnknown("the connection to the sandbox ended")
+            self._finish(code)
+        return self._ready.popleft() if self._ready else None
+
+    def write(self, data: bytes) -> bool:
+        with suppress(EngineError):
+            self._process.write(data)
+            return True
+        return False
+
+    def close_stdin(self) -> None:
+        self._process.close_stdin()
+
+    def resize(self, rows: int, columns: int) -> None:
+        with suppress(EngineError):
+            self._process.resize(rows, columns)
+
+    def cancel(self, *, abandon: bool) -> None:
+        if self._settled.acquire(blocking=False):
+            self._cancelled = True
+            self._guard.end(self._marker)
+        if abandon:
+            self._process.close()
+
+    @property
+    def exit_code(self) -> int:
+        assert self._code is not None
+        return self._code

@@ -1,0 +1,77 @@
+"""A shell that stays in the container and ends this process's commands when its stream ends.
+
+The engine ends nothing when a caller dies, and a command's own stdin is not free to watch for that.
+"""
+
+import itertools
+import threading
+import time
+from contextlib import suppress
+
+from sandctl.channel.plain.processes import FUNCTIONS, sweep
+from sandctl.engine.protocol import Engine
+from sandctl.errors import EngineError
+
+_PATIENCE = 10.0
+_SCRIPT = (
+    FUNCTIONS
+    + """
+trap '' PIPE
+active=" "
+while read -r verb marker wrapper; do
+  case $verb in
+    add) active="$active$marker ";;
+    end) sweep "$marker";;
+  esac
+  case $verb in done | end)
+    [ -z "$wrapper" ] || kill -KILL "$wrapper"
+    case $active in *" $marker "*) active="${active%% $marker *} ${active#* $marker }";; esac
+  esac
+  printf .
+done
+for each in $active; do sweep "$each"; done
+"""
+)
+
+
+class Guard:
+    """It answers each line with one dot, in order."""
+
+    def __init__(self, engine: Engine, container_id: str) -> None:
+        self._engine = engine
+        self._container_id = container_id
+        self._process = engine.exec(container_id, ["sh", "-c", _SCRIPT], cwd="/")
+        self._sending = threading.Lock()
+        self._changed = threading.Condition()
+        self._turns = itertools.count(1)
+        self._answered = 0
+        self.alive = True
+        self.heard_at = time.monotonic()
+        threading.Thread(target=self._read, name="sandctl-guard", daemon=True).start()
+
+    def _read(self) -> None:
+        while (chunk := self._process.read()) and not chunk[1].strip(b"."):
+            with self._changed:
+                self._answered += len(chunk[1])
+                self.heard_at = time.monotonic()
+                self._changed.notify_all()
+        self.close()
+
+    def tell(self, line: str, patience: float = _PATIENCE) -> bool:
+        """Whether it was carried out in time."""
+        with self._sending, suppress(EngineError):
+            turn = next(self._turns)
+            self._process.write(f"{line}\n".encode())
+        with self._changed:
+            self._changed.wait_for(lambda: self._answered >= turn or not self.alive, patience)
+            return self._answered >= turn
+
+    def end(self, marker: str) -> None:
+        if not self.tell(f"end {marker}"):
+            sweep(self._engine, self._container_id, [marker])
+
+    def close(self) -> None:
+        with self._changed:
+            self.alive = False
+            self._changed.notify_all()
+        self._process.close()

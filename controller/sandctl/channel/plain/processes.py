@@ -1,0 +1,63 @@
+"""Finding and ending processes by their marker, in `sh` alone. It forks nothing, so it works at the pid limit."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from sandctl.channel.resident.wire import MARKER
+from sandctl.engine.capture import capture
+from sandctl.engine.protocol import Engine
+from sandctl.errors import ContainerGone, EngineError
+
+_PATIENCE = 15.0
+
+# The rule for a tree, and the stopping before killing, are those of `resident.sweep`.
+FUNCTIONS = f"""
+marked() {{
+  while IFS= read -r line || [ -n "$line" ]; do
+    case $line in *{MARKER}="$2"*) return 0;; esac
+  done <"$1/environ"
+  return 1
+}}
+sweep() {{
+  mark=$1 found=" " grown=1
+  while [ "$grown" ]; do
+    grown=
+    for entry in /proc/[0-9]*; do
+      pid=${{entry#/proc/}}
+      case $found in *" $pid "*) continue;; esac
+      read -r line <"$entry/stat" || continue
+      set -- ${{line##*) }}
+      case $found in *" $2 "* | *" $4 "*) ;; *) marked "$entry" "$mark" || continue;; esac
+      kill -STOP "$pid"
+      found="$found$pid " grown=1
+    done
+  done
+  kill -KILL $found
+}}
+exec 2>/dev/null
+"""
+_SWEEP = FUNCTIONS + 'for each; do sweep "$each"; done'
+_FIND = (
+    FUNCTIONS
+    + 'for each; do for entry in /proc/[0-9]*; do marked "$entry" "$each" && echo "$each" && break; done; done; exit 0'
+)
+
+
+def sweep(engine: Engine, container_id: str, markers: Sequence[str]) -> None:
+    if markers:
+        with suppress(EngineError):  # with the container stopped or gone, so are they
+            capture(engine, container_id, ["sh", "-c", _SWEEP, "sh", *markers], _PATIENCE)
+
+
+def surviving(engine: Engine, container_id: str, markers: Sequence[str]) -> set[str]:
+    """Those that some process still carries. Where that can't be told, all of them."""
+    with suppress(EngineError):
+        found = capture(engine, container_id, ["sh", "-c", _FIND, "sh", *markers], _PATIENCE)
+        if found.exit_code == 0:
+            return set(markers) & set(found.output.split())
+    try:
+        return set() if engine.inspect(container_id).status == "stopped" else set(markers)
+    except ContainerGone:
+        return set()
+    except EngineError:
+        return set(markers)

@@ -1,0 +1,145 @@
+"""Runs one command, and moves its three streams."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+import struct
+import subprocess
+import termios
+import time
+
+from sandctl.channel.resident import wire
+from sandctl.channel.resident.sweep import sweep
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import IO
+
+    from sandctl.channel.resident.call import Call, Request, Steps, Task
+
+# How long output may still come once the command has exited. A daemon it left may never close the pipe.
+_LINGER = 0.2
+
+
+def _own_environment() -> dict[str, str]:
+    """As the container gave it: Python adds to `os.environ` as it starts."""
+    with open("/proc/self/environ", "rb") as file:
+        entries = (os.fsdecode(entry).partition("=") for entry in file.read().split(b"\0") if entry)
+        return {name: value for name, _, value in entries}
+
+
+_ENVIRONMENT = _own_environment()
+left_open: list[IO[bytes]] = []
+"""Pipes of daemons that outlived their command. They are drained, since closing them would end the daemon."""
+
+
+def _start(request: Request, argv: list[str]) -> subprocess.Popen[bytes]:
+    env = {**_ENVIRONMENT, "PWD": request["cwd"], **request["env"], wire.MARKER: request["marker"]}
+    stdin = subprocess.PIPE if request["stdin"] else subprocess.DEVNULL
+    pipe = subprocess.PIPE
+    try:
+        return subprocess.Popen(
+            argv, 0, None, stdin, pipe, pipe, cwd=request["cwd"], env=env, start_new_session=True
+        )
+    except OSError as error:
+        if error.errno != errno.ENOEXEC or argv is not request["argv"]:
+            raise
+    # A script with no #! line, which a shell would run.
+    return _start(request, ["sh", "-c", 'exec "$@"', "sh", *argv])
+
+
+def run(call: Call, request: Request) -> Task:
+    try:
+        process = _start(request, request["argv"])
+    except OSError as error:
+        name = error.filename or request["argv"][0]
+        call.send(wire.STDERR, f"sandctl: {name}: {error.strerror}\n".encode(errors="replace"))
+        return {"code": 127 if error.errno == errno.ENOENT and name != request["cwd"] else 126}
+    assert process.stdout is not None
+    assert process.stderr is not None
+    outputs = {
+        process.stdout.fileno(): (wire.STDOUT, process.stdout),
+        process.stderr.fileno(): (wire.STDERR, process.stderr),
+    }
+    try:
+        yield from _pump(call, process, outputs, request["marker"])
+    except BaseException:
+        sweep(process.pid, request["marker"])
+        raise
+    finally:
+        left_open.extend(pipe for _, pipe in outputs.values())
+        if process.stdin:
+            process.stdin.close()
+    return {"code": process.returncode if process.returncode >= 0 else 128 - process.returncode}
+
+
+def _pump(
+    call: Call, process: subprocess.Popen[bytes], outputs: dict[int, tuple[int, IO[bytes]]], marker: str
+) -> Steps:
+    feeder = _Feeder(call, process.stdin)
+    swept, give_up_at = False, None
+    while outputs or process.returncode is None:
+        if call.cancelled and not swept:
+            sweep(process.pid, marker)
+            call.signal(wire.SWEPT)
+            swept = True
+        if give_up_at is None and process.poll() is not None:
+            give_up_at = time.monotonic() + _LINGER
+            continue
+        left = None if give_up_at is None else give_up_at - time.monotonic()
+        if left is not None and left <= 0:
+            yield from _flush(call, outputs)
+            return
+        ready = yield list(outputs) if call.credit > 0 else [], feeder.feed(), left
+        for descriptor in ready & outputs.keys():
+            if call.credit <= 0:
+                break
+            if data := os.read(descriptor, wire.CHUNK):
+                call.send(outputs[descriptor][0], data)
+            else:
+                outputs.pop(descriptor)[1].close()
+
+
+def _flush(call: Call, outputs: dict[int, tuple[int, IO[bytes]]]) -> Steps:
+    """What is in the pipes now includes all that the command itself wrote, however slow its reader."""
+    waiting = {fd: struct.unpack("i", fcntl.ioctl(fd, termios.FIONREAD, b"\0" * 4))[0] for fd in outputs}
+    for descriptor, size in waiting.items():
+        while size > 0:
+            while call.credit <= 0:
+                yield [], [], None
+            data = os.read(descriptor, min(size, wire.CHUNK))
+            call.send(outputs[descriptor][0], data)
+            size -= len(data) or size
+
+
+class _Feeder:
+    def __init__(self, call: Call, pipe: IO[bytes] | None) -> None:
+        self._call = call
+        self._pipe = pipe
+        self._unwritten = memoryview(b"")
+        if pipe:
+            os.set_blocking(pipe.fileno(), False)
+
+    def feed(self) -> list[int]:
+        """Writes what it can, and returns the descriptor to wait for, if any."""
+        while self._unwritten or self._call.inbox:
+            self._unwritten = self._unwritten or memoryview(self._call.take())
+            if self._pipe is None:
+                self._unwritten = memoryview(b"")
+                continue
+            try:
+                self._unwritten = self._unwritten[os.write(self._pipe.fileno(), self._unwritten) :]
+            except BlockingIOError:
+                return [self._pipe.fileno()]
+            except OSError:  # it reads no more, which is its own business
+                self._close()
+        if self._call.input_ended:
+            self._close()
+        return []
+
+    def _close(self) -> None:
+        if self._pipe:
+            self._pipe.close()
+            self._pipe = None

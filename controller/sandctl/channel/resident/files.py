@@ -1,0 +1,114 @@
+"""File calls. They run as the sandbox's user, inside it, so no link can lead to the host."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from contextlib import suppress
+
+from sandctl.channel.resident import wire
+from sandctl.channel.resident.call import BRIEFLY, FOR_HOST
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from sandctl.channel.resident.call import Call, Request, Task
+
+_ENTRIES_A_TURN = 200
+
+
+def _require_regular(mode: int) -> None:
+    """A pipe or a device could hold up every other call."""
+    if not stat.S_ISREG(mode):
+        raise OSError(errno.EISDIR if stat.S_ISDIR(mode) else errno.EINVAL, "not a regular file")
+
+
+def read(call: Call, request: Request) -> Task:
+    descriptor = os.open(request["path"], os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        _require_regular(os.fstat(descriptor).st_mode)
+        if request["offset"]:
+            os.lseek(descriptor, request["offset"], os.SEEK_SET)
+        left = request["limit"]
+        while left and (data := os.read(descriptor, min(left, wire.CHUNK))):
+            left -= len(data)
+            yield from call.send_in_turn(data)
+    finally:
+        os.close(descriptor)
+    return {}
+
+
+def write(call: Call, request: Request) -> Task:
+    path, mode = os.path.realpath(request["path"]), request["mode"]
+    folder, in_place = os.path.dirname(path), False
+    with suppress(FileNotFoundError):
+        existing = os.stat(path).st_mode
+        _require_regular(existing)
+        # Renaming over it would succeed where a command's `>` would not.
+        os.close(os.open(path, os.O_WRONLY))
+        mode = stat.S_IMODE(existing) if mode is None else mode
+        in_place = not os.access(folder, os.W_OK)
+    os.makedirs(folder, exist_ok=True)
+    temporary = path if in_place else os.path.join(folder, f".sandctl-{os.urandom(8).hex()}")
+    try:
+        with open(temporary, "wb" if in_place else "xb") as file:
+            if mode is not None and not in_place:
+                os.fchmod(file.fileno(), mode)
+            while call.inbox or not call.input_ended:
+                if call.inbox:
+                    file.write(call.take())
+                else:
+                    yield FOR_HOST
+        if not in_place:
+            os.replace(temporary, path)
+    except BaseException:
+        if not in_place:
+            with suppress(OSError):
+                os.unlink(temporary)
+        raise
+    return {}
+
+
+def _record(name: str, found: os.stat_result) -> bytes:
+    """As `stat -c '%f %s %Y %n/'` prints it. No name holds a slash."""
+    return os.fsencode(f"{found.st_mode:x} {found.st_size} {found.st_mtime:.6f} ./{name}/\n")
+
+
+def describe(call: Call, request: Request) -> Task:
+    yield from call.send_in_turn(_record(".", os.stat(request["path"])))
+    return {}
+
+
+def list_folder(call: Call, request: Request) -> Task:
+    records = []
+    with os.scandir(request["path"]) as entries:
+        for entry in entries:
+            with suppress(FileNotFoundError):
+                records.append(_record(entry.name, entry.stat(follow_symlinks=False)))
+            if len(records) == _ENTRIES_A_TURN:
+                yield from call.send_in_turn(b"".join(records))
+                records = []
+    yield from call.send_in_turn(b"".join(records))
+    return {}
+
+
+def make_folder(call: Call, request: Request) -> Task:
+    os.makedirs(request["path"], exist_ok=True)
+    yield from ()
+    return {}
+
+
+def remove(call: Call, request: Request) -> Task:
+    path = request["path"]
+    if request["recursive"] and stat.S_ISDIR(os.lstat(path).st_mode):
+        for folder, folders, files in os.walk(path, topdown=False):
+            for count, name in enumerate(files + folders):
+                _remove_one(os.path.join(folder, name))
+                if count % _ENTRIES_A_TURN == 0:
+                    yield BRIEFLY
+    _remove_one(path)
+    return {}
+
+
+def _remove_one(path: str) -> None:
+    (os.rmdir if stat.S_ISDIR(os.lstat(path).st_mode) else os.unlink)(path)

@@ -1,0 +1,38 @@
+"""Ends a command's whole process tree, and nothing else."""
+
+from __future__ import annotations
+
+import os
+import signal
+from contextlib import suppress
+
+from sandctl.channel.resident import wire
+
+
+def sweep(leader: int, marker: str) -> None:
+    """Its tree is what carries its marker, or descends from or shares a session with what does."""
+    mark = f"{wire.MARKER}={marker}".encode()
+    found = {leader}
+    grown = True
+    # Stopped as they are found and killed only at the end, so that none forks or is orphaned out of sight.
+    while grown:
+        grown = False
+        for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
+            with suppress(OSError):
+                if pid not in found and _belongs(pid, found, mark):
+                    found.add(pid)
+                    grown = True
+                if pid in found:
+                    os.kill(pid, signal.SIGSTOP)
+    for pid in found:
+        with suppress(OSError):
+            os.kill(pid, signal.SIGKILL)
+
+
+def _belongs(pid: int, found: set[int], mark: bytes) -> bool:
+    with open(f"/proc/{pid}/stat", "rb") as file:
+        _, parent, _, session = file.read().rpartition(b")")[2].split()[:4]
+    if int(parent) in found or int(session) in found:
+        return True
+    with open(f"/proc/{pid}/environ", "rb") as file:
+        return mark in file.read().split(b"\0")

@@ -1,0 +1,32 @@
+"""The frames that both ends speak: a header of kind, call number and length, then the bytes.
+
+Each call has a window in each direction. A sender goes on only while it has credit, and the
+receiver gives credit back as it consumes, so that a slow reader holds up its own call alone.
+"""
+
+from __future__ import annotations
+
+import struct
+
+HEADER = struct.Struct(">BII")
+AMOUNT = struct.Struct(">I")
+
+# From the sandbox.
+STDOUT, STDERR, HELLO, END, SWEPT = 1, 2, 3, 4, 5
+# From the host. ABANDON is a CANCEL whose output is not wanted.
+OPEN, INPUT, INPUT_END, CANCEL, ABANDON = 6, 7, 8, 9, 10
+# Either way.
+CREDIT = 11
+
+CHUNK = 128 * 1024
+WINDOW = 1024 * 1024
+# Charged on top of a frame's bytes, so that a window of tiny frames is small too.
+FRAME_COST = 128
+REFUND_AT = WINDOW // 4
+
+MARKER = "SANDCTL_COMMAND"
+"""Set for each command, and inherited: it finds a child that has left the process group."""
+
+
+def frame(kind: int, call: int, payload: bytes = b"") -> bytes:
+    return HEADER.pack(kind, call, len(payload)) + payload

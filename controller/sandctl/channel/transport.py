@@ -1,0 +1,69 @@
+"""What both ways into a container offer. Paths are absolute."""
+
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from secrets import token_hex
+from typing import Protocol
+
+
+@dataclass(frozen=True)
+class Command:
+    argv: Sequence[str]
+    cwd: str
+    env: Mapping[str, str] = field(default_factory=dict, repr=False)
+    has_stdin: bool = False
+    marker: str = field(default_factory=lambda: token_hex(8))
+
+
+class Running(Protocol):
+    """A command under way. One thread may read while another writes, and any may cancel."""
+
+    def read(self) -> tuple[int, bytes] | None:
+        """The next output and its stream; None at the end. Raises OutcomeUnknown."""
+
+    def write(self, data: bytes) -> bool:
+        """False where it takes no more."""
+
+    def close_stdin(self) -> None: ...
+
+    def cancel(self, *, abandon: bool) -> None:
+        """Ends its whole process tree. Unless `abandon`, what it had written can still be read."""
+
+    @property
+    def exit_code(self) -> int:
+        """Once `read` has given None."""
+
+
+class Transport(Protocol):
+    """File calls raise FileError, and any call may raise OutcomeUnknown."""
+
+    @property
+    def alive(self) -> bool: ...
+
+    @property
+    def heard_at(self) -> float:
+        """When the far side was last known to be there, by the monotonic clock."""
+
+    def ping(self, timeout: float) -> bool: ...
+
+    def run(self, command: Command) -> Running: ...
+
+    def read_file(self, path: str, offset: int, limit: int) -> Generator[bytes, None, None]: ...
+
+    def write_file(self, path: str, chunks: Iterable[bytes], mode: int | None) -> None:
+        """All or nothing, also where `chunks` raises."""
+
+    def describe(self, path: str, *, contents: bool) -> Generator[bytes, None, None]:
+        """Records for `entries.parse`: of the path itself, or of what is in it."""
+
+    def make_folder(self, path: str) -> None: ...
+
+    def remove(self, path: str, *, recursive: bool) -> None: ...
+
+    def packer(self, folder: str) -> Sequence[str]:
+        """A command that writes the folder's contents as a tar archive."""
+
+    def unpacker(self, folder: str) -> Sequence[str]: ...
+
+    def close(self) -> None:
+        """Also ends the commands that are under way."""

@@ -1,0 +1,161 @@
+"""Commands that work inside a sandbox."""
+
+import os
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from sandctl.cli import options
+from sandctl.cli.console import emit, tell, tell_error
+from sandctl.cli.opening import open_to_use
+from sandctl.errors import InvalidArgument
+from sandctl_policy.errors import InvalidSelection, SandctlError
+from sandctl_policy.units import parse_duration
+
+if TYPE_CHECKING:
+    from sandctl.api.controller import Controller
+    from sandctl.api.routing import Router
+    from sandctl.api.selection import Selection
+
+OWN_FAILURE = 125
+_SHELL = ["sh", "-c", "command -v bash >/dev/null && exec bash; exec sh"]
+_PREFIXES = ("sandbox:", ":")
+Env = Annotated[
+    list[str] | None,
+    typer.Option("--env", "-e", metavar="NAME[=V]", help="Set a variable; with no value, pass yours on."),
+]
+Workdir = Annotated[str | None, typer.Option("--workdir", "-w", metavar="DIR", help="Where it starts.")]
+
+
+@contextmanager
+def using(
+    context: typer.Context, config: str | None, selection: "Selection"
+) -> "Iterator[tuple[Controller, Router, str]]":
+    from sandctl.api.routing import Router
+
+    with open_to_use(context, config) as controller, closing(Router(controller.reconciler)) as router:
+        yield controller, router, selection.key(controller.state.applied.current().targets)
+
+
+@contextmanager
+def _own_failures() -> Iterator[None]:
+    """Every other status may be the command's."""
+    try:
+        yield
+    except (SandctlError, OSError) as error:
+        tell_error(error)
+        raise typer.Exit(OWN_FAILURE) from None
+
+
+def _variables(given: list[str] | None) -> dict[str, str]:
+    env = {}
+    for name, has_value, value in (entry.partition("=") for entry in given or ()):
+        if not has_value and name not in os.environ:
+            raise InvalidArgument(f"--env {name}: it is not set here; set it, or give it as {name}=VALUE")
+        env[name] = value if has_value else os.environ[name]
+    return env
+
+
+def _seconds(text: str | None) -> float | None:
+    try:
+        return None if text is None else parse_duration(text) or None
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint="--timeout") from None
+
+
+def exec_(
+    context: typer.Context,
+    command: Annotated[list[str], typer.Argument(metavar="COMMAND...", help="A program and its arguments.")],
+    config: options.Config = None,
+    agent: options.Agent = None,
+    session: options.Session = None,
+    user: options.User = None,
+    chat: options.Chat = None,
+    interactive: Annotated[bool, typer.Option("--interactive", "-i", help="Pass stdin on.")] = False,
+    tty: Annotated[bool, typer.Option("--tty", "-t", help="Give it a terminal.")] = False,
+    env: Env = None,
+    workdir: Workdir = None,
+    timeout: Annotated[
+        str | None,
+        typer.Option("--timeout", metavar="DURATION", help="End it, and all it started, after this long."),
+    ] = None,
+) -> None:
+    """Run a command in a sandbox. Exits as it does; with 124 on a timeout, 125 where sandctl fails.
+
+    Example: sandctl exec --agent work --timeout 5m -- sh -c 'make test | tail'
+    """
+    from sandctl.api.execution import Invocation
+    from sandctl.api.selection import Selection
+    from sandctl.cli.attach import attach
+
+    seconds = _seconds(timeout)
+    with _own_failures():
+        invocation = Invocation.of(command, workdir, _variables(env), seconds)
+        with using(context, config, Selection(agent, session, user, chat)) as (_, router, key):
+            code = attach(router, key, invocation, stdin=interactive, tty=tty)
+    if code == 127 and len(command) == 1 and " " in command[0]:
+        tell("note", "cyan", "for shell text, use: sandctl exec -- sh -c 'TEXT'")
+    raise typer.Exit(code)
+
+
+def shell(
+    context: typer.Context,
+    config: options.Config = None,
+    agent: options.Agent = None,
+    session: options.Session = None,
+    user: options.User = None,
+    chat: options.Chat = None,
+    env: Env = None,
+    workdir: Workdir = None,
+) -> None:
+    """Open a shell in a sandbox: bash where its image has it, else sh.
+
+    Example: sandctl shell --agent work
+    """
+    exec_(
+        context, _SHELL, config, agent, session, user, chat, True, os.isatty(0) and os.isatty(1), env, workdir
+    )
+
+
+def _in_sandbox(path: str) -> str | None:
+    return next((path.removeprefix(prefix) or "." for prefix in _PREFIXES if path.startswith(prefix)), None)
+
+
+def cp(
+    context: typer.Context,
+    source: Annotated[str, typer.Argument(help="A host path, or :PATH in the sandbox.")],
+    destination: Annotated[
+        str, typer.Argument(help="The copy's name; with a final /, the folder that it goes in.")
+    ],
+    config: options.Config = None,
+    agent: options.Agent = None,
+    session: options.Session = None,
+    user: options.User = None,
+    chat: options.Chat = None,
+    as_json: options.Json = False,
+) -> None:
+    """Copy a file or folder into or out of a sandbox. Its side starts with a colon.
+
+    Example: sandctl cp --agent work :build/report.html .
+    """
+    from sandctl.api.sandbox import Sandbox
+    from sandctl.api.selection import Selection
+
+    inner_source, inner_destination = _in_sandbox(source), _in_sandbox(destination)
+    if (inner_source is None) == (inner_destination is None):
+        raise InvalidSelection(
+            "start exactly one of the paths with a colon, as in: sandctl cp notes.txt :notes.txt"
+        )
+    skipped: list[str] = []
+    with using(context, config, Selection(agent, session, user, chat)) as opened:
+        if inner_source is None:
+            Sandbox(*opened).copy_to(source, inner_destination or ".")
+        else:
+            skipped = Sandbox(*opened).copy_from(inner_source, destination)
+    if as_json:
+        emit({"skipped": skipped})
+        return
+    for name in skipped:
+        tell("warning", "yellow", f"left out {name}: a device, a pipe, or a link that leads outside the copy")
