@@ -27,8 +27,7 @@ def measure(results: Results) -> None:
         def echo() -> None:
             assert box.exec(ECHO).stdout == "hello\n"
 
-        # With a pause, as an agent's commands come: each then pays for a ping.
-        ours = median_ms(echo, 300, pause=0.01)
+        ours = median_ms(echo, 500)
         by_cli = ["docker", "exec", box.name, *ECHO]
         with llm_sandbox_session() as session:
             for peer, action in {
@@ -36,13 +35,22 @@ def measure(results: Results) -> None:
                 "docker exec": lambda: subprocess.run(by_cli, check=True, capture_output=True),
                 "llm-sandbox": lambda: session.execute_command("echo hello"),
             }.items():
-                results.add("A trivial command", ours, "ms", peer, median_ms(action, 40, pause=0.01))
+                results.add("A trivial command", ours, "ms", peer, median_ms(action, 40))
+        # As an agent's commands come: the stream is tried first, and the processor has gone idle.
+        theirs = median_ms(lambda: container.exec_run(ECHO), 10, pause=1.1)
+        results.add(
+            "The same, after a second's silence",
+            median_ms(echo, 10, pause=1.1),
+            "ms",
+            "docker-py exec_run",
+            theirs,
+        )
 
         box.write_file("small", os.urandom(1024))
-        theirs = median_ms(lambda: b"".join(container.get_archive("/workspace/small")[0]), 40, pause=0.01)
+        theirs = median_ms(lambda: b"".join(container.get_archive("/workspace/small")[0]), 40)
         results.add(
             "Reading 1 KiB",
-            median_ms(lambda: box.read_file("small"), 300, pause=0.01),
+            median_ms(lambda: box.read_file("small"), 500),
             "ms",
             "get_archive",
             theirs,

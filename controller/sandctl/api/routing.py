@@ -25,8 +25,8 @@ from sandctl.reconcile.reconciler import Reconciler
 from sandctl.reconcile.use import ROLLOUT_PATIENCE, Serving, bring_up, note_use
 from sandctl_policy.targets import Target
 
-# Stopping or pausing a container takes longer than this, so a stream heard from since then still runs.
-_FRESH = 0.002
+# A stream can die in silence, as over a network, so one that has been quiet for longer is tried first.
+_FRESH = 1.0
 _FIRST_PING, _LAST_PING = 2.0, 30.0
 _UNSETTLED_FOR = 1.0
 # Writes to the ledger queue across processes, and no idle limit is this fine.
@@ -42,6 +42,7 @@ class Route:
     transport: Transport
     found_at: float
     used_at: float
+    stamp: tuple[int, int] | None = None
 
     @property
     def container_id(self) -> str:
@@ -136,7 +137,7 @@ class Router:
         lock = self._state.locks.lease(route.container_id)
         lock.acquire(shared=True)
         try:
-            if not self._still_serves(route, ping):
+            if not self._still_serves(route, lock, ping):
                 lock.release()
                 return None
         except BaseException:
@@ -146,15 +147,16 @@ class Router:
         self.upkeep.began(lease, route.key, route.container_id, route.serving.applied.revision)
         return lease
 
-    def _still_serves(self, route: Route, ping: float) -> bool:
+    def _still_serves(self, route: Route, lock: Lock, ping: float) -> bool:
         now, transport = time.monotonic(), route.transport
         if not transport.alive or not (route.serving.settled or now < route.found_at + _UNSETTLED_FOR):
             return False
         # So that a command is never sent to a dead container, where it would be lost and could not be repeated.
-        if now > transport.heard_at + _FRESH and not transport.ping(ping):
+        if (lock.stamp != route.stamp or now > transport.heard_at + _FRESH) and not transport.ping(ping):
             if ping == _LAST_PING:
                 transport.close()
             return False
+        route.stamp = lock.stamp
         retired, held = self._state.ledger.standing(route.key, route.container_id)
         if retired or self._state.applied.current().revision != route.serving.applied.revision:
             return False

@@ -13,7 +13,7 @@ from sandctl.reconcile.use import look
 from sandctl_policy.errors import SandctlError
 
 _CLOSING_PATIENCE = 10.0
-_TURNS_BETWEEN_LOOKS = 20
+_TURNS_BETWEEN_LOOKS = 6
 
 
 class Upkeep:

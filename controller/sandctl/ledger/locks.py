@@ -26,6 +26,8 @@ class Lock:
     def __init__(self, path: str) -> None:
         self._path = path
         self._descriptor: int | None = None
+        self.stamp = (0, 0)
+        """As of `acquire`. It differs once the file has been touched or deleted."""
 
     def acquire(self, *, shared: bool = False, wait: bool = True) -> bool:
         mode = (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB)
@@ -39,8 +41,8 @@ class Lock:
             try:
                 fcntl.flock(descriptor, mode)
                 # The last holder may have deleted the file, and a lock on it would then exclude nobody.
-                if os.fstat(descriptor).st_nlink:
-                    self._descriptor = descriptor
+                if (found := os.fstat(descriptor)).st_nlink:
+                    self._descriptor, self.stamp = descriptor, (found.st_ino, found.st_mtime_ns)
                     _held.add(self)
             except BlockingIOError:
                 return False
@@ -60,6 +62,10 @@ class Lock:
         if (descriptor := self._descriptor) is not None:
             self._descriptor = None
             os.close(descriptor)
+
+    def touch(self) -> None:
+        if self._descriptor is not None:
+            os.utime(self._descriptor)
 
     def delete(self) -> None:
         remove_file(self._path)

@@ -52,4 +52,6 @@ class Work:
                 time.sleep(0.005)
             yield container.status == "stopped" or (idle and not self._has_background(container.id))
         finally:
+            # Tells the next to take it that the container may have stopped, ahead of its stream's end.
+            lease.touch()
             lease.release()

@@ -5,7 +5,6 @@ The engine ends nothing when a caller dies, and a command's own stdin is not fre
 
 import itertools
 import threading
-import time
 from contextlib import suppress
 
 from sandctl.channel.plain.processes import FUNCTIONS, sweep
@@ -46,14 +45,12 @@ class Guard:
         self._turns = itertools.count(1)
         self._answered = 0
         self.alive = True
-        self.heard_at = time.monotonic()
         threading.Thread(target=self._read, name="sandctl-guard", daemon=True).start()
 
     def _read(self) -> None:
         while (chunk := self._process.read()) and not chunk[1].strip(b"."):
             with self._changed:
                 self._answered += len(chunk[1])
-                self.heard_at = time.monotonic()
                 self._changed.notify_all()
         self.close()
 

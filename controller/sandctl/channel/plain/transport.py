@@ -87,7 +87,7 @@ class Plain:
 
     @property
     def heard_at(self) -> float:
-        return self._guard.heard_at
+        return float("-inf")  # beside an exec, a ping for every call costs nothing
 
     def ping(self, timeout: float) -> bool:
         return self._guard.tell("ping", timeout)
