@@ -61,6 +61,15 @@ def median_ms(action: Callable[[], object], runs: int, pause: float = 0) -> floa
     return statistics.median(times) * 1000
 
 
+def until(condition: Callable[[], Any], pause: float = 0.01) -> Any:
+    deadline = time.monotonic() + 600
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError("the benchmark's condition never held")
+        time.sleep(pause)
+    return value
+
+
 def resident_mib(pid: int | str = "self", field: str = "VmRSS") -> float:
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith(field)) / 1024

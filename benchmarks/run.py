@@ -11,7 +11,7 @@ import docker
 
 from bench import Results
 
-SUITES = ("reaction", "channel")
+SUITES = ("reaction", "channel", "tools")
 
 
 def main() -> None:

@@ -27,6 +27,7 @@ from sandctl.errors import (
     SandboxNotFound,
     SetupFailed,
     StateError,
+    ToolError,
     TooManySandboxes,
     WorkInterrupted,
 )
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from sandctl.api.output import ExecResult, Output, Stream
     from sandctl.api.sandbox import Sandbox
     from sandctl.channel.entries import FileInfo
+    from sandctl.ipc.tools.caller import Caller
     from sandctl.reconcile.listing import SandboxInfo
 
 _HOMES = {
@@ -48,6 +50,7 @@ _HOMES = {
     "api.output": ("ExecResult", "Output", "Stream"),
     "api.sandbox": ("Sandbox",),
     "channel.entries": ("FileInfo",),
+    "ipc.tools.caller": ("Caller",),
     "reconcile.listing": ("SandboxInfo",),
 }
 
@@ -56,6 +59,7 @@ __all__ = [
     "AsyncSandbox",
     "AsyncSandboxManager",
     "AsyncStream",
+    "Caller",
     "EngineError",
     "EngineUnavailable",
     "ExecResult",
@@ -89,6 +93,7 @@ __all__ = [
     "StateError",
     "Stream",
     "TooManySandboxes",
+    "ToolError",
     "WorkInterrupted",
 ]
 

@@ -67,6 +67,10 @@ class ManagerClosed(SandctlError):
     """The manager was closed, or was opened in another process."""
 
 
+class ToolError(SandctlError):
+    """Raise it in a tool to fail the call. Its text goes to the agent; any other error's stays in the log."""
+
+
 class WorkInterrupted(SandctlError):
     """A command or transfer was cut off. `reason` says why. It is never run again for you."""
 

@@ -12,7 +12,7 @@ from sandctl_policy.units import format_duration, format_size
 Access = Literal["widens", "revokes", "same"]
 Rule = Callable[[Any, Any], Access]
 _DURATIONS = ("idleTimeout", "resync", "drainTimeout", "revokeTimeout", "removalGrace", "setupTimeout")
-_HIDDEN = ("docker.env.", "docker.setupCommand", "docker.initCommand")
+_HIDDEN = ("docker.env.", "docker.setupCommand", "docker.initCommand", "hostTools.", "mcpServers.")
 
 
 @dataclass(frozen=True)
@@ -82,6 +82,8 @@ _RULES: dict[str, Rule] = {
 
 
 def _access(field: str, old: Any, new: Any) -> Access:
+    if field.startswith(("hostTools.", "mcpServers.")):
+        return "revokes" if new is None else "widens"  # a changed command may do anything
     # LANG is the built-in variable: it drops out whenever `env` is first written, and grants nothing.
     rule = None if field == "docker.env.LANG" else _RULES.get(".".join(field.split("[")[0].split(".")[:2]))
     if rule is None:

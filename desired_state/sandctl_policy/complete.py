@@ -69,6 +69,15 @@ def with_folders(root: Node, path: str | None) -> Node:
     return _with_default(root, f"{_SANDBOX}.workspaceRoot", Node(os.path.join(state, "sandboxes")))
 
 
+def with_program_folders(root: Node, folder_of: Callable[[Source], str]) -> Node:
+    for section in ("hostTools", "mcpServers"):
+        for name, node in (root.get(section) or EMPTY).value.items():
+            if not node.get("cwd"):
+                folder = Node(folder_of((node.get("command") or node).source))
+                root = merge(root, Node({section: Node({name: Node({"cwd": folder})})}))
+    return root
+
+
 def with_agents(root: Node, top: Source, folder_of: Callable[[Source], str], faults: list[Fault]) -> Node:
     agents = root.get("agents") or EMPTY
     entries: dict[str, Node] = {}

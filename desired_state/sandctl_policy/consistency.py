@@ -5,6 +5,7 @@ and advice where one can, but not as its author likely meant.
 import os
 from collections.abc import Iterator
 
+from sandctl_policy.access import verdict
 from sandctl_policy.errors import Fault, InvalidSelection
 from sandctl_policy.paths import within
 from sandctl_policy.policy import EMPTY, Agent, Policy
@@ -85,6 +86,7 @@ def advice(policy: Policy) -> list[Fault]:
             found.append(Fault(agent.settings.source("backend"), message))
         if agent.sandboxed:
             found += [*_without_effect(policy, agent), *_missing_paths(targets, agent)]
+    found += _unused_programs(targets)
     if len({agent.settings["workspaceAccess"] for agent in targets.sharers}) > 1:
         shared = targets.of_agent(targets.sharers[0]).settings
         message = f"the agents that share a sandbox differ in this, so it gets the narrowest: {shared['workspaceAccess']}"
@@ -93,6 +95,19 @@ def advice(policy: Policy) -> list[Fault]:
         )
         found.append(Fault(widest.settings.source("workspaceAccess"), message))
     return list(dict.fromkeys(found))
+
+
+def _unused_programs(targets: Targets) -> Iterator[Fault]:
+    policy = targets.policy
+    sandboxed = [targets.of_agent(agent) for agent in policy.agents.values() if agent.sandboxed]
+    for definition in (*policy.host_tools.values(), *policy.servers.values()):
+        if sandboxed and not any(definition in target.offered for target in sandboxed):
+            entry = definition.name if definition.section == "hostTools" else f"{definition.name}__*"
+            fix = verdict(sandboxed[0].agents, entry, "file").fix.replace(" it ", f" {entry} ")
+            yield Fault(definition.source, f"no sandbox may call it; {fix}")
+        if definition.program and (path := definition.program.path_of(0)) and not os.access(path, os.X_OK):
+            problem = "is not executable; run `chmod +x` on it" if os.path.exists(path) else "does not exist"
+            yield Fault(definition.settings.source("command"), f"{policy.redact(path)} {problem}")
 
 
 def _without_effect(policy: Policy, agent: Agent) -> Iterator[Fault]:

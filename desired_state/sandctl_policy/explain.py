@@ -1,7 +1,9 @@
 """What a session gets and why, in the shape of Moltbot's `sandbox explain --json`."""
 
+from collections.abc import Callable
 from typing import Any
 
+from sandctl_policy.access import kind_of, verdict
 from sandctl_policy.changes import shown
 from sandctl_policy.identity import Key
 from sandctl_policy.policy import EMPTY, Agent, Policy
@@ -13,7 +15,14 @@ from sandctl_policy.tree import Node
 _AGENT = "agents.list[]."
 
 
-def explain(policy: Policy, agent: str | None = None, session: str | None = None) -> dict[str, Any]:
+def explain(
+    policy: Policy,
+    agent: str | None = None,
+    session: str | None = None,
+    tool: str | None = None,
+    narrowing: Callable[[str], list[str] | None] = lambda key: None,
+) -> dict[str, Any]:
+    """`narrowing` gives the tools that a program has narrowed a sandbox to."""
     key = Key.parse(session or "")
     targets = Targets(policy)
     # A key that `list` prints stands for its agent's sessions, not for one that has its text as a name.
@@ -59,6 +68,20 @@ def explain(policy: Policy, agent: str | None = None, session: str | None = None
         "elevated": elevated,
         "fixIt": fixes,
         "settings": _settings(target, found.agent),
+        **({} if tool is None else {"tool": _tool(policy, target, tool, narrowing(str(key)))}),
+    }
+
+
+def _tool(policy: Policy, target: Target, name: str, narrowed: list[str] | None) -> dict[str, Any]:
+    kind = kind_of(policy, name)
+    found = verdict(target.agents, name, kind, narrowed)
+    return {
+        "name": name,
+        "kind": kind,
+        "allowed": found.allowed,
+        "reason": found.reason,
+        "fix": found.fix,
+        **found.source.to_json(),
     }
 
 

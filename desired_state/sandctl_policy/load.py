@@ -9,6 +9,7 @@ from sandctl_policy import complete
 from sandctl_policy.consistency import contradictions
 from sandctl_policy.errors import Fault, PolicyError
 from sandctl_policy.policy import EMPTY, Policy
+from sandctl_policy.programs import LARGEST_SCRIPT, program_faults
 from sandctl_policy.reading.files import Files
 from sandctl_policy.reading.includes import Includer, tree_of
 from sandctl_policy.reading.variables import Variables
@@ -55,9 +56,14 @@ class Loader:
         root = complete.with_environment(root, self._environ, checker)
         root = complete.with_agents(root, Source(self._path), self._folder_of, checker.faults)
         root = complete.with_folders(root, self._path)
+        root = complete.with_program_folders(root, self._folder_of)
         warnings = (*self._warnings, *checker.warnings)
         policy = Policy(self._path, root, self.files.seen, variables.used, warnings, tuple(checker.unused))
         faults = checker.faults + self._read_profiles(policy) + contradictions(policy)
+        # A key that was left out for its own fault would look missing.
+        faults += [] if checker.faults else program_faults(policy.host_tools, policy.servers)
+        for script in policy.scripts:
+            self.files.keep(script, LARGEST_SCRIPT)
         try:
             faults += refusals(policy, self._environ)
         except PolicyError as error:  # a profile that is not text

@@ -11,7 +11,9 @@ from functools import cached_property
 from typing import Any
 
 from sandctl_policy.errors import Fault
-from sandctl_policy.settings import Settings, controller_settings, sandbox_settings
+from sandctl_policy.programs import Definition, definitions
+from sandctl_policy.schema.keys import CONTROLLER
+from sandctl_policy.settings import Settings, sandbox_settings, section_settings
 from sandctl_policy.tools import ToolPolicy, tool_policy
 from sandctl_policy.tree import Node, Source
 
@@ -53,12 +55,26 @@ class Policy:
 
     @cached_property
     def controller(self) -> Settings:
-        return controller_settings(self.root.get("controller") or EMPTY)
+        return section_settings(CONTROLLER, self.root.get("controller") or EMPTY)
 
     @cached_property
     def agents(self) -> dict[str, Agent]:
         entries = self.root.get("agents", "entries") or EMPTY
         return {name: self._agent(name, node) for name, node in entries.value.items()}
+
+    @cached_property
+    def host_tools(self) -> dict[str, Definition]:
+        return definitions(self.root, "hostTools")
+
+    @cached_property
+    def servers(self) -> dict[str, Definition]:
+        return definitions(self.root, "mcpServers")
+
+    @cached_property
+    def scripts(self) -> list[str]:
+        """The files that those run. They are part of the policy: watched and approved with it."""
+        defined = (*self.host_tools.values(), *self.servers.values())
+        return [path for definition in defined if definition.program for path in definition.program.scripts()]
 
     @cached_property
     def default_agent(self) -> Agent:
@@ -91,15 +107,25 @@ class Policy:
         for agent in self.agents.values():
             given = agent.settings.nodes["docker.env"].value.values()
             marked |= {node.value for node in given if node.source.key}
+        for definition in (*self.host_tools.values(), *self.servers.values()):
+            values = definition.settings.nodes
+            marked |= {
+                node.value
+                for key in ("env", "headers")
+                if key in values
+                for node in values[key].value.values()
+            }
+            marked |= {values["url"].value or ""} if "url" in values else set()
         return sorted((value for value in marked if len(value) >= _SHORTEST_SECRET), key=len, reverse=True)
 
     def _is_shown(self, variable: str) -> bool:
         """A variable that only names a path, an image or the like is in plans anyway."""
-        hidden = ("env", "setupCommand", "initCommand")
+        hidden = ("env", "setupCommand", "initCommand", "hostTools", "mcpServers")
         return not any(
             f"${{{variable}}}" in (node.source.template or "")
-            for path, node in self.root.leaves()
+            for path, leaf in self.root.leaves()
             if any(name in path for name in hidden)
+            for node in (leaf, *(leaf.value if isinstance(leaf.value, list) else ()))
         )
 
     def redact(self, text: str) -> str:

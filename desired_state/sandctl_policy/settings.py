@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 from sandctl_policy.schema.forms import canonical
-from sandctl_policy.schema.keys import CONTROLLER, SANDBOX
+from sandctl_policy.schema.keys import SANDBOX
 from sandctl_policy.schema.parts import Schema, kinds
 from sandctl_policy.tree import Node, Source
 
@@ -51,10 +51,8 @@ def _sandbox_built_ins() -> dict[str, Node]:
     return {key: _built_in(schema) for key, schema in leaf_keys(SANDBOX)}
 
 
-def controller_settings(section: Node) -> Settings:
-    return Settings(
-        {key: section.get(*key.split(".")) or _built_in(schema) for key, schema in leaf_keys(CONTROLLER)}
-    )
+def section_settings(schema: Schema, section: Node) -> Settings:
+    return Settings({key: section.get(*key.split(".")) or _built_in(leaf) for key, leaf in leaf_keys(schema)})
 
 
 def sandbox_settings(defaults: Node, own: Node) -> Settings:

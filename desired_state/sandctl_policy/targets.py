@@ -3,9 +3,11 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from sandctl_policy.access import may_use_server, verdict
 from sandctl_policy.errors import InvalidSelection, NotSandboxed
 from sandctl_policy.identity import Key
 from sandctl_policy.policy import Agent, Policy
+from sandctl_policy.programs import Definition
 from sandctl_policy.reading.files import decode
 from sandctl_policy.sessions import find_session, require_sandboxed, scoped_key
 from sandctl_policy.settings import Settings
@@ -23,11 +25,14 @@ class Target:
     agents: tuple[Agent, ...]
     settings: Settings
     spec: ContainerSpec
+    offered: tuple[Definition, ...]
+    """The host tools and servers that it may call."""
 
     def live_fields(self, salt: str) -> Fields:
         """The settings that change with the container left as it is."""
         fields: Fields = {key: self.settings[key] for key in _LIVE_KEYS}
         fields["docker.initCommand"] = self.spec.init and digest(salt, self.spec.init)
+        fields |= {f"{found.section}.{found.name}": digest(salt, found.text) for found in self.offered}
         for agent in self.agents:
             whose = f"[{agent.id}]" if self.settings["scope"] == "shared" else ""
             fields[f"tools.allow{whose}"] = sorted(agent.tools.allow.rules) or ["*"]
@@ -114,4 +119,12 @@ class Targets:
             agents,
             settings,
             ContainerSpec.of(settings, settings["workspaceAccess"], settings["workspace"], text),
+            (
+                *(
+                    tool
+                    for name, tool in self.policy.host_tools.items()
+                    if verdict(agents, name, "file").allowed
+                ),
+                *(server for name, server in self.policy.servers.items() if may_use_server(agents, name)),
+            ),
         )

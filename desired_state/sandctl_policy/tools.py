@@ -44,6 +44,10 @@ class ToolPolicy:
     deny: Choice
     outer_deny: Rules
 
+    @staticmethod
+    def is_built_in(tool: str) -> bool:
+        return tool_name(tool) in " ".join([*_GROUPS.values(), _DEFAULT_DENY]).split()
+
     def denial(self, tool: str) -> tuple[str, Source] | None:
         return first_match(self.deny.rules, tool) or first_match(self.outer_deny, tool)
 
@@ -75,6 +79,10 @@ def _expand(entries: Iterable[Node]) -> Rules:
     return rules
 
 
+def rules_of(names: Iterable[str]) -> Rules:
+    return _expand(map(Node, names))
+
+
 def _choose(name: str, shared: Node, own: Node, default: str = "") -> Choice:
     for level, tools in (("agent", own), ("global", shared)):
         if found := tools.get("sandbox", "tools", name):
@@ -91,7 +99,9 @@ def tool_policy(shared: Node, own: Node) -> ToolPolicy:
         for name in also:
             deny.rules.pop(name, None)
     if allow.rules:
-        allow.rules.update({name: source for name, source in also.items() if name not in allow.rules})
+        allow.rules.update(
+            {name: source for name, source in also.items() if not allow.rules.get(name, Source()).key}
+        )
         if "image" not in deny.rules:
             allow.rules.setdefault("image", Source())
     outer = (entry for tools in (shared, own) if (found := tools.get("deny")) for entry in found.value)

@@ -5,6 +5,8 @@ import hashlib
 import io
 import os
 import random
+import signal
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -206,3 +208,41 @@ def test_no_file_in_the_workspace_stands_in_for_the_resident_programs_modules(re
     box.write_file("json.py", "open('/workspace/hijacked', 'w')")
     box.stop()
     assert box.exec("cat /proc/$PPID/comm; ls").stdout == "sandctl\njson.py\n"
+
+
+def test_a_pipe_given_as_input_is_left_alone_once_its_command_ends(box):
+    reading, writing = os.pipe()
+    with open(reading, "rb") as pipe:
+        os.write(writing, b"read ahead\nbuffered\n")
+        pipe.readline()
+        assert box.exec("head -n 1", stdin=pipe).stdout == "buffered\n"
+        os.write(writing, b"later")
+        os.close(writing)
+        assert box.exec("cat", stdin=pipe).stdout == "later"
+
+
+def test_any_variable_can_be_set(box):
+    env = {"token": "a", "folder": "b", "PATH": "/nowhere"}
+    assert box.exec("echo $token $folder $PATH", env=env).stdout == "a b /nowhere\n"
+
+
+def test_a_background_process_that_signals_its_group_or_can_not_start_still_has_a_code(box):
+    assert (box.spawn("kill 0").wait(), box.spawn("true", cwd="nowhere").wait()) == (143, 126)
+
+
+def test_a_forked_child_does_not_keep_a_dead_callers_commands_alive(real_world):
+    real_world.write()
+    box = real_world.manager(watch=False).get_or_create()
+    caller = real_world.program(
+        """
+        import os
+        stream = manager.get_or_create().stream(['sleep', '7010'])
+        print(end='up\\n' if os.fork() else '')
+        sys.stdin.read()
+    """,
+        stdin=subprocess.PIPE,
+    )
+    caller.stdout.readline()
+    until(lambda: running_in(box, "7010"))
+    os.kill(caller.pid, signal.SIGKILL)
+    until(lambda: not running_in(box, "7010"))

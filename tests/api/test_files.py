@@ -183,3 +183,29 @@ def test_a_copy_that_can_not_be_whole_is_an_error(box, tmp_path):
     with pytest.raises(FileNotFoundError, match="absent"):
         box.copy_to(tmp_path / "absent", "x")
     assert [path for path in (tmp_path / "small").rglob("*") if path.is_file()] == []
+
+
+def test_copies_and_removals_that_could_surprise_do_as_cp_and_rm_would(box, real_world):
+    box.exec(
+        "mkdir build; echo new > build/README; ln -s README build/l; ln build/l build/l2; touch key; chmod 600 key"
+    )
+    (real_world.folder / "README").write_text("mine")
+    box.copy_from("build", ".")
+    assert [(real_world.folder / name).read_text() for name in ("README", "build/README")] == [
+        "mine",
+        "new\n",
+    ]
+    box.copy_to("README", "key")
+    assert box.stat("key").mode == 0o600
+    for path in (".", "~", "build/.."):
+        with pytest.raises(FileError, match="itself"):
+            box.remove_file(path, recursive=True)
+    assert len(box.list_dir()) == 2
+
+
+def test_a_folder_that_is_in_use_can_be_copied_out(box, tmp_path):
+    box.spawn("while :; do echo x >> log; touch $(seq 30); rm $(seq 30); done")
+    box.write_file("steady", b"steady")
+    for _ in range(3):
+        box.copy_from(".", tmp_path / "out")
+    assert (tmp_path / "out/steady").read_text() == "steady"

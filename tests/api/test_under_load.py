@@ -166,3 +166,10 @@ def test_closing_a_manager_ends_its_commands_and_says_so(real_world):
     with pytest.raises(WorkInterrupted, match="manager was closed"):
         text_of(stream)
     until(lambda: "sleep 0.05" not in real_world.run("ps ax")[1])
+
+
+def test_with_no_watcher_a_sandbox_that_is_held_still_follows_the_file(real_world):
+    real_world.write(docker={"env": {"TOKEN": "old"}})
+    box = real_world.manager(watch=False).get_or_create()
+    real_world.write()
+    until(lambda: box.exec("echo $TOKEN").stdout == "\n")

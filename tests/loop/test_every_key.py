@@ -69,6 +69,8 @@ TOP = {
     "agents.defaults.workspace": ("../data", "recreate", {"workspaceAccess": "ro"}),
     "session.scope": ("global", "explain", {"mode": "non-main"}),
     "env": ({"LEVEL": "2"}, "recreate", {"docker.env": {"A": "${LEVEL}"}}),
+    "hostTools": ({"status": {"command": ["true"]}}, "update"),
+    "mcpServers": ({"status": {"url": "https://example.org/mcp"}}, "update"),
     "channels": ({"slack": {}}, "explain"),
     "plugins.enabled": (False, "explain"),
     "plugins.allow": (["other"], "explain"),
@@ -146,6 +148,11 @@ def documents(world, key):
     top = {
         "agents": {"defaults": {"sandbox": sandbox}},
         "env": {"LEVEL": "1"},
+        **(
+            {"tools": {"sandbox": {"tools": {"alsoAllow": ["status*"]}}}}
+            if key in ("hostTools", "mcpServers")
+            else {}
+        ),
         "plugins": {"entries": {"irc": {"enabled": True}}},
     }
 

@@ -1,9 +1,14 @@
 """Checks what callers pass, before anything is started for it."""
 
+import io
 import math
 import os
 import posixpath
+import select
+import stat
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import IO
 
@@ -32,19 +37,27 @@ def _text(value: object, what: str) -> str:
 
 def argv_of(command: CommandLine) -> list[str]:
     if isinstance(command, str):
-        return ["sh", "-c", _text(command, "a command")]
+        return ["/bin/sh", "-c", _text(command, "a command")]
     if not isinstance(command, list | tuple) or not command or command[0] == "":
         raise InvalidArgument("a command is shell text, or a list of a program and its arguments")
     return [_text(part, "each part of a command") for part in command]
 
 
 def env_of(env: Mapping[str, str] | None) -> dict[str, str]:
+    if not isinstance(env, Mapping | None):
+        raise InvalidArgument("env is a mapping of names to values")
     checked = {}
     for name, value in (env or {}).items():
         if not _text(name, "a variable's name") or "=" in name:
             raise InvalidArgument(f"{key_only(name)!r} can't be a variable's name")
         checked[name] = _text(value, f"the value of {name}")
     return checked
+
+
+def names_of(tools: Sequence[str]) -> list[str]:
+    if isinstance(tools, str) or not isinstance(tools, Iterable):
+        raise InvalidArgument("tools is a list of names or patterns")
+    return sorted({_text(name, "a tool's name") for name in tools})
 
 
 def seconds_of(timeout: float | None) -> float | None:
@@ -71,7 +84,14 @@ def inside(path: str, workdir: str) -> str:
     return "/" + "/".join(name for name in whole.split("/") if name not in ("", "."))
 
 
-def chunks_of(data: Data) -> Iterator[bytes]:
+def chunks_of(data: Data, unwanted: threading.Event | None = None) -> Iterator[bytes]:
+    """Once `unwanted` is set, a pipe or terminal is left alone, with whatever comes through it next."""
+    if (
+        unwanted
+        and isinstance(pipe := getattr(data, "buffer", data), io.BufferedReader | io.FileIO)
+        and _can_stall(pipe)
+    ):
+        return _from_pipe(pipe, unwanted)
     if isinstance(data, str):
         data = data.encode(errors="surrogateescape")
     if isinstance(data, bytes | bytearray | memoryview):
@@ -85,6 +105,31 @@ def chunks_of(data: Data) -> Iterator[bytes]:
             f"data is bytes, text, an open file or an iterable of bytes, not {type(data).__name__}"
         )
     return map(_as_bytes, data)
+
+
+def _can_stall(file: io.IOBase) -> bool:
+    with suppress(OSError):
+        return file.isatty() or stat.S_ISFIFO(os.fstat(file.fileno()).st_mode)
+    return False
+
+
+def _from_pipe(pipe: io.BufferedReader | io.FileIO, unwanted: threading.Event) -> Iterator[bytes]:
+    descriptor, read = pipe.fileno(), getattr(pipe, "read1", pipe.read)
+    # What its own buffer holds does not show on the descriptor.
+    was_blocking = os.get_blocking(descriptor)
+    os.set_blocking(descriptor, False)
+    try:
+        buffered = read(16 * CHUNK)
+    finally:
+        os.set_blocking(descriptor, was_blocking)
+    yield buffered or b""
+    waiting = select.poll()
+    waiting.register(descriptor, select.POLLIN)
+    while not unwanted.is_set():
+        if waiting.poll(50) and not unwanted.is_set():
+            if not (data := read(CHUNK)):
+                return
+            yield data
 
 
 def _read_or_end(read: Callable[[int], bytes]) -> bytes | None:

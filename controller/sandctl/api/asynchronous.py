@@ -5,6 +5,7 @@ import contextvars
 import functools
 from collections.abc import Callable, Coroutine, Generator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from sandctl.api import cancellation
@@ -36,6 +37,9 @@ async def _on_thread(call: Callable[[], R]) -> R:
 class _Mirror(Generic[S]):
     _sync: S
 
+    def _note_loop(self) -> None:
+        pass
+
 
 def _mirrored(
     method: Callable[Concatenate[S, P], R],
@@ -48,6 +52,7 @@ def _wrapping(
 ) -> Callable[Concatenate[Any, P], Coroutine[Any, Any, W]]:
     @functools.wraps(method, assigned=("__name__", "__doc__"))
     async def mirror(self: _Mirror[S], /, *args: P.args, **kwargs: P.kwargs) -> W:
+        self._note_loop()
         return wrap(await _on_thread(functools.partial(method, self._sync, *args, **kwargs)))
 
     return mirror
@@ -175,6 +180,13 @@ class AsyncSandboxManager(_Mirror[SandboxManager]):
 
     def __init__(self, config: Config = None, *, name: str | None = None, watch: bool = True) -> None:
         self._sync = SandboxManager(config, name=name, watch=watch)
+        self.tool = self._sync.tool
+        """As SandboxManager.tool. An async tool runs on the loop that uses this manager."""
+        self._note_loop()
+
+    def _note_loop(self) -> None:
+        with suppress(RuntimeError):  # none runs yet
+            self._sync._tools.loop = asyncio.get_running_loop()
 
     get_or_create = _wrapping(SandboxManager.get_or_create, AsyncSandbox)
     get = _wrapping(SandboxManager.get, AsyncSandbox)
@@ -186,6 +198,7 @@ class AsyncSandboxManager(_Mirror[SandboxManager]):
     close = _mirrored(SandboxManager.close)
 
     async def __aenter__(self) -> Self:
+        self._note_loop()
         return self
 
     async def __aexit__(self, *exception: object) -> None:

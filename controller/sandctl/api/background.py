@@ -21,10 +21,11 @@ _FOLDER = f"{HOME}/.sandctl/processes"
 _KEPT = 50
 _KILLED = b"137\n"
 _LOOK_EVERY = 2.0
-_START = """
-folder=$1; shift
-mkdir -p "$folder" && : >"$folder/stdout" && : >"$folder/stderr" || exit
-( trap '' HUP; (exec "$@") >>"$folder/stdout" 2>>"$folder/stderr"; echo $? >"$folder/code" ) </dev/null >/dev/null 2>&1 &
+# A caught signal, unlike an ignored one, is not passed on. So the command gets its signals, and this outlives them.
+_RUN = """
+trap : HUP INT TERM
+(exec >>"$1/stdout" 2>>"$1/stderr"; cd "$2" || exit 126; shift 2; exec "$@")
+echo $? >"$1/code"
 """
 
 
@@ -43,10 +44,7 @@ class Process:
         self._seen_alive_at = float("-inf")
 
     def _code(self) -> int | None:
-        with suppress(FileMissing):
-            if re.fullmatch(rb"\d{1,3}\n", text := self._files.read_part(f"{self._folder}/code", 0, 8)):
-                return int(text)
-        return None
+        return int(text) if re.fullmatch(rb"\d{1,3}\n", text := self._read("code", 0, 8)) else None
 
     def _alive(self) -> bool:
         if self.id not in self._router.reconciler.context.work.background(self._container_id):
@@ -84,7 +82,15 @@ class Process:
         if stream not in ("stdout", "stderr"):
             raise InvalidArgument('stream is "stdout" or "stderr"')
         limits = arguments.size_of(offset, "offset"), arguments.size_of(max_bytes, "max_bytes")
-        return self._files.read_part(f"{self._folder}/{stream}", *limits)
+        return self._read(stream, *limits)
+
+    def _read(self, name: str, offset: int, most: int) -> bytes:
+        state = self._router.reconciler.state
+        # Asking a sandbox that was purged would make it anew.
+        with suppress(FileMissing):
+            if state.slots.exists(state.slot(self._key)):
+                return self._files.read_part(f"{self._folder}/{name}", offset, most)
+        return b""
 
     def kill(self) -> None:
         """Ends it, and all that it started. Its exit code is then 137."""
@@ -101,11 +107,12 @@ class Process:
 
 def spawn(router: Router, key: str, invocation: Invocation) -> Process:
     state, process_id = router.reconciler.state, token_hex(8)
-    starter = replace(
-        invocation, argv=["sh", "-c", _START, "sh", f"{_FOLDER}/{process_id}", *invocation.argv]
-    )
+    folder = f"{_FOLDER}/{process_id}"
     with router.lease(key) as lease:
-        running, complaint = lease.transport.run(starter.command(lease, marker=process_id)), b""
+        lease.transport.make_folder(folder)
+        command = invocation.command(lease, marker=process_id, detached=True)
+        argv = ["/bin/sh", "-c", _RUN, "sh", folder, command.cwd, *command.argv]
+        running, complaint = lease.transport.run(replace(command, argv=argv, cwd="/")), b""
         try:
             while chunk := running.read():
                 complaint = (complaint + chunk[1])[-1024:]
@@ -113,6 +120,7 @@ def spawn(router: Router, key: str, invocation: Invocation) -> Process:
                 raise SandboxFailed(
                     f"can't start a process in {key}: {complaint.decode(errors='replace').strip()!r}"
                 )
+            cancellation.check()
             # While the lease is held, so that the sandbox is never idle in between.
             spawned = Spawned(process_id, lease.route.container_id, list(invocation.argv), time.time())
             state.processes.add(state.slot(key), spawned)

@@ -10,13 +10,14 @@ from sandctl import engine as engines
 from sandctl.api.selection import Selection
 from sandctl.engine.protocol import Engine
 from sandctl.errors import EngineError, SandboxNotFound, StateError
+from sandctl.ipc.control import ask_watcher, watcher_status
 from sandctl.ledger.state import State
 from sandctl.reconcile import one_shot
-from sandctl.reconcile.context import Clock, Reporter
+from sandctl.reconcile.context import Clock
 from sandctl.reconcile.listing import SandboxInfo, sandboxes
 from sandctl.reconcile.reconciler import Reconciler, Survey
 from sandctl.reconcile.source import Location, PolicySource
-from sandctl.watch.control import ask_watcher, watcher_status
+from sandctl.reporting import Reporter
 from sandctl_policy.errors import PolicyError
 from sandctl_policy.policy import Policy
 from sandctl_policy.targets import Targets
@@ -160,7 +161,7 @@ class Controller:
 
     def _apply(self, policy: Policy) -> None:
         self._warn_of_takeover(policy)
-        self.state.applied.apply(policy)
+        self.state.put_in_force(policy)
         self.source.remember(self.state.folder)
 
     def _ask(self, request: dict[str, Any], policy: Policy) -> dict[str, Any] | None:

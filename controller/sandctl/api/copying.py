@@ -3,6 +3,7 @@
 import errno
 import os
 import posixpath
+import re
 import stat
 from collections.abc import Iterator
 from contextlib import closing
@@ -13,18 +14,23 @@ from sandctl.api.execution import Execution, Invocation
 from sandctl.api.files import describe
 from sandctl.api.output import collect
 from sandctl.api.routing import Lease, Router
+from sandctl.channel.entries import FileInfo
 from sandctl.channel.pack import pack
 from sandctl.channel.unpack import new_file, replacing, unpack
 from sandctl.engine.protocol import STDOUT
-from sandctl.errors import FileError, FileMissing, ProtocolError, file_error
+from sandctl.errors import FileError, FileMissing, InvalidArgument, ProtocolError, file_error
+from sandctl.text import printable
 from sandctl_policy.paths import within
 
 MAX_COPY = 16 * 1024**3
-_KEPT_COMPLAINT = 4096
+_KEPT_COMPLAINT = 64 * 1024
+_IN_USE = rb"we read it$|No such file or directory$|previous errors$"
 
 
 def _on_host(router: Router, path: Path) -> str:
     """The caller's own links are followed, but not one by which a sandbox points out of its folder."""
+    if arguments.path_text(path) in ("-", "/dev/stdin", "/dev/stdout"):
+        raise InvalidArgument("a copy needs a file or folder; for a pipe, run `cat` in the sandbox")
     whole = os.path.join(os.getcwd(), os.path.expanduser(arguments.path_text(path)))
     known, real = router.reconciler.state.registry.read(), os.path.realpath(whole)
     for link in filter(os.path.islink, known.exposed_steps(whole)):
@@ -55,12 +61,15 @@ def copy_to(router: Router, key: str, source: Path, destination: Path) -> None:
             raise file_error("EINVAL", real, "it is neither a file nor a folder")
         with router.lease(key) as lease:
             target = arguments.inside(wanted, lease.route.target.spec.workdir)
-            if wanted.endswith("/") or (stat.S_ISREG(mode) and _is_folder(lease, target)):
-                target = posixpath.join(target, name)
+            found = _find(lease, target)
+            if _goes_inside(os.fspath(source), wanted) or (stat.S_ISREG(mode) and found and found.is_dir):
+                found = _find(lease, target := posixpath.join(target, name))
             if stat.S_ISREG(mode):
                 with open(os.open(real, os.O_RDONLY | os.O_NOFOLLOW), "rb") as file:
                     lease.transport.write_file(
-                        target, cancellation.checked(arguments.chunks_of(file)), mode & 0o777
+                        target,
+                        cancellation.checked(arguments.chunks_of(file)),
+                        None if found else mode & 0o777,
                     )
                 return
             lease.transport.make_folder(target)
@@ -72,17 +81,24 @@ def copy_to(router: Router, key: str, source: Path, destination: Path) -> None:
         raise _tar_failure(target, result.stderr_bytes)
 
 
-def _is_folder(lease: Lease, path: str) -> bool:
+def _goes_inside(source: str, destination: str) -> bool:
+    """As for `cp`: a destination that can only be a folder takes it in, and `folder/.` is a folder's contents."""
+    return posixpath.basename(destination) in ("", ".", "..", "~") and posixpath.basename(source) != "."
+
+
+def _find(lease: Lease, path: str) -> FileInfo | None:
     try:
-        return describe(lease.transport, path).is_dir
+        return describe(lease.transport, path)
     except FileMissing:
-        return False
+        return None
 
 
 def _tar_failure(path: str, complaint: bytes) -> FileError:
     lines = complaint.decode(errors="replace").strip().splitlines() or ["the copy failed"]
-    cause = next((line for line in reversed(lines) if "denied" in line or "Read-only" in line), None)
-    return file_error("EACCES" if cause else "EIO", path, ascii(cause or lines[-1])[1:-1])
+    causes = {"denied": "EACCES", "Read-only": "EROFS", "Is a directory": "EISDIR", "File exists": "EEXIST"}
+    found = ((name, line) for line in reversed(lines) for words, name in causes.items() if words in line)
+    name, line = next(found, ("EIO", lines[-1]))
+    return file_error(name, path, printable(re.sub(r"^\w+Error: \[Errno \d+\] ", "", line)))
 
 
 def copy_from(router: Router, key: str, source: Path, destination: Path, max_bytes: int) -> list[str]:
@@ -92,7 +108,7 @@ def copy_from(router: Router, key: str, source: Path, destination: Path, max_byt
         with router.lease(key) as lease:
             path = arguments.inside(wanted, lease.route.target.spec.workdir)
             found = describe(lease.transport, path)
-            if os.fspath(destination).endswith(os.sep) or (not found.is_dir and os.path.isdir(target)):
+            if _goes_inside(wanted, os.fspath(destination)) or (not found.is_dir and os.path.isdir(target)):
                 # By the caller's name for it: the sandbox has no say in where it goes.
                 target = _on_host(router, os.path.join(target, posixpath.basename(posixpath.normpath(path))))
             if found.is_dir:
@@ -132,7 +148,9 @@ def _tree_from(router: Router, lease: Lease, path: str, target: str, most: int) 
             else:
                 complaint[:] = (complaint + chunk[1])[-_KEPT_COMPLAINT:]
         cancellation.check()
-        if packing.exit_code:
+        # GNU tar fails for what changes or vanishes while it reads, as in any folder that is in use.
+        lines = complaint.splitlines()
+        if packing.exit_code and not (lines and all(re.search(_IN_USE, line) for line in lines)):
             raise _tar_failure(path, bytes(complaint))
 
     with closing(Execution(router, lease, Invocation(lease.transport.packer(path), "/"))) as packing:

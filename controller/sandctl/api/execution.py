@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from sandctl.api import arguments, cancellation
@@ -27,6 +27,7 @@ class Invocation:
     stdin: Iterator[bytes] | None = None
     small_stdin: bool = False
     interactive: bool = False
+    over: threading.Event = field(default_factory=threading.Event)
 
     @classmethod
     def of(
@@ -38,14 +39,16 @@ class Invocation:
         stdin: Data | None = None,
         interactive: bool = False,
     ) -> "Invocation":
+        over = threading.Event()
         return cls(
             arguments.argv_of(command),
             arguments.path_text("." if cwd is None else cwd),
             arguments.env_of(env),
             arguments.seconds_of(timeout),
-            None if stdin is None else arguments.chunks_of(stdin),
+            None if stdin is None else arguments.chunks_of(stdin, over),
             isinstance(stdin, bytes | str) and len(stdin) <= _SMALL_INPUT // 4,
             interactive,
+            over,
         )
 
     def command(self, lease: Lease, **more: Any) -> Command:
@@ -66,6 +69,8 @@ class Execution:
         self.exit_code: int | None = None
         self.timed_out = False
         self.lease = lease
+        self.takes_input = invocation.interactive
+        self._over = invocation.over
         self._router = router
         self._expired = False
         self._closed = False
@@ -92,7 +97,7 @@ class Execution:
 
     def _feed(self, chunks: Iterator[bytes], keep_open: bool) -> None:
         try:
-            if all(map(self.running.write, chunks)) and not keep_open:
+            if all(map(self.running.write, chunks)) and not keep_open and not self._over.is_set():
                 self.running.close_stdin()
         except Exception as error:
             # Ending its input here would pass a part off as the whole.
@@ -102,6 +107,8 @@ class Execution:
     def _expire(self) -> None:
         self._expired = True
         self.running.cancel(abandon=False)
+        # Nothing of it runs now, and its reader may never come back.
+        self.lease.release()
 
     def read(self) -> tuple[int, bytes] | None:
         """None at the end, and once closed."""
@@ -143,6 +150,7 @@ class Execution:
             if self._closed:
                 return
             self._closed = True
+            self._over.set()
             if self._timer:
                 self._timer.cancel()
             try:

@@ -11,6 +11,7 @@ from sandctl.channel import entries
 from sandctl.channel.entries import FileInfo
 from sandctl.channel.transport import Transport
 from sandctl.errors import InvalidArgument, OutcomeUnknown, ProtocolError, file_error
+from sandctl_policy.spec import HOME
 
 T = TypeVar("T")
 
@@ -83,4 +84,10 @@ class Files:
         self._repeatable(path, lambda transport, whole: transport.make_folder(whole))
 
     def remove(self, path: Path, recursive: bool) -> None:
-        self._once(path, lambda transport, whole: transport.remove(whole, recursive=recursive))
+        text = arguments.path_text(path)
+        with self._router.lease(self._key) as lease:
+            workdir = lease.route.target.spec.workdir
+            # These can't go, and that would show only after all that is in them had.
+            if (whole := arguments.inside(text, workdir)) in ("/", workdir, HOME) or whole.endswith("/.."):
+                raise file_error("EINVAL", whole, "this folder itself can't be removed; name what is in it")
+            lease.transport.remove(whole, recursive=recursive)

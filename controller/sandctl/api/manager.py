@@ -4,10 +4,12 @@ import atexit
 import builtins
 import os
 import threading
-from collections.abc import Mapping
-from typing import Any, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self, TypeVar, overload
 
+from sandctl.api import arguments
 from sandctl.api.controller import Controller
+from sandctl.api.registering import Registrar
 from sandctl.api.routing import Router
 from sandctl.api.sandbox import Sandbox
 from sandctl.api.selection import Selection
@@ -23,6 +25,7 @@ from sandctl_policy.reading.discovery import find_policy
 from sandctl_policy.targets import Targets
 
 Config = str | os.PathLike[str] | Mapping[str, Any] | None
+F = TypeVar("F", bound=Callable[..., Any])
 _WITH_NO_FILE = {"agents": {"defaults": {"sandbox": {"mode": "all", "scope": "session"}}}}
 
 
@@ -45,7 +48,8 @@ class SandboxManager:
         source, reporter = PolicySource(_origin(config), name=name), LogReporter("library")
         policy = source.load()
         self._controller = Controller(source, Location.of(policy), reporter, writable=True)
-        self._router = Router(self._controller.reconciler)
+        self._router = Router(self._controller.reconciler, self._targets)
+        self._tools = Registrar(self._controller.reconciler.context)
         self._watcher: Watcher | None = None
         self._closing = threading.Lock()
         self._pid = os.getpid()
@@ -76,13 +80,46 @@ class SandboxManager:
         *,
         agent: str | None = None,
         session: str | None = None,
+        tools: Sequence[str] | None = None,
     ) -> Sandbox:
-        """The sandbox of a user and chat, or of a session by the policy's scope. It is running on return."""
-        box = Sandbox(
-            self._controller, self._router, Selection(agent, session, user, chat).key(self._targets())
-        )
-        box.start()
-        return box
+        """The sandbox of a user and chat, or of a session by the policy's scope. It is running on return.
+
+        `tools` narrows what it may call to these names or patterns, until `tools` is given again.
+        """
+        key = Selection(agent, session, user, chat).key(self._targets())
+        if tools is not None:
+            self._controller.state.narrowing.set(key, arguments.names_of(tools))
+        self._tools.check_watcher()
+        self._router.open(key)
+        return Sandbox(self._controller, self._router, key)
+
+    @overload
+    def tool(self, function: F, /) -> F: ...
+
+    @overload
+    def tool(
+        self, /, *, name: str | None = None, description: str | None = None, timeout: float | None = 60
+    ) -> Callable[[F], F]: ...
+
+    def tool(
+        self,
+        function: F | None = None,
+        /,
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        timeout: float | None = 60,
+    ) -> F | Callable[[F], F]:
+        """A decorator that offers a typed function, sync or async, to sandboxes. A parameter annotated
+        `Caller` is told which one is calling. It runs in whichever process is the watcher.
+        """
+
+        def register(function: F) -> F:
+            self._router.require_open()
+            self._tools.register(function, name, description, arguments.seconds_of(timeout))
+            return function
+
+        return register if function is None else register(function)
 
     def get(
         self,
@@ -111,9 +148,11 @@ class SandboxManager:
         self._router.require_open()
         return self._controller.list(Selection(agent, session, user, chat))
 
-    def explain(self, *, agent: str | None = None, session: str | None = None) -> dict[str, Any]:
+    def explain(
+        self, *, agent: str | None = None, session: str | None = None, tool: str | None = None
+    ) -> dict[str, Any]:
         """As `sandctl explain --json`, for the policy in force."""
-        return explain(self._targets().policy, agent, session)
+        return explain(self._targets().policy, agent, session, tool, self._controller.state.narrowing.of)
 
     def plan(self) -> dict[str, Any]:
         """As `sandctl plan --json`."""

@@ -8,7 +8,7 @@ from typing import Literal, Self
 from sandctl.api import arguments
 from sandctl.api.execution import Execution
 from sandctl.engine.protocol import STDERR, STDOUT
-from sandctl.errors import WorkInterrupted
+from sandctl.errors import InvalidArgument, WorkInterrupted
 
 MAX_OUTPUT = 16 * 1024 * 1024
 
@@ -66,6 +66,7 @@ class Stream:
 
     def __init__(self, execution: Execution) -> None:
         self._execution = execution
+        self._input_ended = False
         weakref.finalize(self, _close_elsewhere, execution).atexit = False
 
     @property
@@ -78,10 +79,13 @@ class Stream:
         return self._execution.timed_out
 
     def write(self, data: bytes | str) -> bool:
-        """For an `interactive` one. False where the command has ended."""
-        return all(map(self._execution.running.write, arguments.chunks_of(data)))
+        """For an `interactive` one. False where the command takes no more."""
+        if not self._execution.takes_input:
+            raise InvalidArgument("to write to a stream, start it with interactive=True")
+        return not self._input_ended and all(map(self._execution.running.write, arguments.chunks_of(data)))
 
     def close_stdin(self) -> None:
+        self._input_ended = True
         self._execution.running.close_stdin()
 
     def close(self) -> None:

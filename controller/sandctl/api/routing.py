@@ -7,9 +7,11 @@ the container's retirement and the stream's pulse are all local.
 import os
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import TracebackType
 
+from sandctl.api import cancellation
 from sandctl.api.upkeep import Upkeep
 from sandctl.channel.transport import Transport
 from sandctl.errors import (
@@ -19,10 +21,14 @@ from sandctl.errors import (
     OutcomeUnknown,
     SandboxFailed,
     WorkInterrupted,
+    describe,
 )
+from sandctl.ipc.folder import furnish
 from sandctl.ledger.locks import Lock
+from sandctl.reconcile import labels
 from sandctl.reconcile.reconciler import Reconciler
 from sandctl.reconcile.use import ROLLOUT_PATIENCE, Serving, bring_up, note_use
+from sandctl_policy.errors import SandctlError
 from sandctl_policy.targets import Target
 
 # A stream can die in silence, as over a network, so one that has been quiet for longer is tried first.
@@ -31,6 +37,7 @@ _FIRST_PING, _LAST_PING = 2.0, 30.0
 _UNSETTLED_FOR = 1.0
 # Writes to the ledger queue across processes, and no idle limit is this fine.
 _USE_NOTED_FOR = 0.1
+_FILES_READ_FOR = 0.25
 _MOST_TRIES = 20
 
 
@@ -87,7 +94,10 @@ class Lease:
 
 
 class Router:
-    def __init__(self, reconciler: Reconciler) -> None:
+    def __init__(self, reconciler: Reconciler, refresh: Callable[[], object] = lambda: None) -> None:
+        """`refresh` puts an edited policy in force. Where no watcher runs, calls do that."""
+        self._refresh = refresh
+        self._refreshed_at = time.monotonic()
         self.reconciler = reconciler
         self.upkeep = Upkeep(reconciler)
         self._context = reconciler.context
@@ -107,11 +117,16 @@ class Router:
 
     def lease(self, key: str, *, afresh: bool = False) -> Lease:
         self.require_open()
+        if time.monotonic() > self._refreshed_at + _FILES_READ_FOR:
+            self._refreshed_at = time.monotonic()
+            if not self._state.locks.watcher().held_exclusively():
+                self._refresh()
         route, ping = None if afresh else self._routes.get(key), _FIRST_PING
         patience = 0 if route else ROLLOUT_PATIENCE
         for _ in range(_MOST_TRIES):
             if route is None:
                 route, ping = self._find(key, patience), _LAST_PING
+            cancellation.check()
             if route and (lease := self._take(route, ping)):
                 return lease
             route = None
@@ -122,6 +137,14 @@ class Router:
         serving = bring_up(self.reconciler, key, patience)
         if serving.leftovers:
             self.upkeep.tend(key)
+        if folder := labels.socket_folder(serving.container.labels):
+            try:
+                furnish(folder)
+                self._context.sockets.serve(folder, or_here=True)
+            except (SandctlError, OSError) as error:  # commands can do without
+                self._context.reporter.warning(
+                    "can't serve the sandbox's tools", sandbox=key, error=describe(error)
+                )
         try:
             transport = self._context.connections.to(serving.container.id)
         except EngineUnavailable:

@@ -113,8 +113,8 @@ class Sandbox:
         self._files.remove(path, recursive)
 
     def copy_to(self, source: Path, destination: Path) -> None:
-        """From the host. The copy is named `destination`, or goes inside it where that ends in `/`
-        or where a file is copied to a folder. Folders merge.
+        """From the host. The copy is named `destination`, or goes inside it where that is `.`,
+        ends in `/`, or where a file is copied to a folder. Folders merge.
         """
         copying.copy_to(self._router, self._key, source, destination)
 

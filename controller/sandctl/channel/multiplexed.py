@@ -16,7 +16,13 @@ _CANCEL_PATIENCE = 5.0
 # Python's own tar, since an image with Python may have no other. Members are dropped as they go by.
 _PACK = """
 import sys, tarfile
-with tarfile.open(fileobj=sys.stdout.buffer, mode='w|', bufsize=65536) as tar:
+class Tar(tarfile.TarFile):
+    def add(self, *arguments, **options):
+        try:
+            super().add(*arguments, **options)
+        except FileNotFoundError:
+            pass
+with Tar.open(fileobj=sys.stdout.buffer, mode='w|', bufsize=65536) as tar:
     tar.add(sys.argv[1] + '/.', '.', filter=lambda member: tar.members.clear() or member)
 """
 _UNPACK = """
@@ -25,9 +31,17 @@ os.chdir(sys.argv[1])
 with tarfile.open(fileobj=sys.stdin.buffer, mode='r|', bufsize=65536, errorlevel=1) as tar:
     tar.extraction_filter, tar.chown = (lambda member, path: member), (lambda *ignored: None)
     for member in iter(tar.next, None):
-        if not member.isdir() and os.path.lexists(member.name):
-            os.unlink(member.name)
+        name = member.name
+        if member.isdir():
+            os.makedirs(name, exist_ok=True)
+        else:
+            member.name = os.path.join(os.path.dirname(name), '.sandctl-copying-%d' % os.getpid())
         tar.extract(member)
+        try:
+            os.replace(member.name, name)
+        except OSError:
+            os.unlink(member.name)
+            raise
         tar.members.clear()
 """
 
@@ -69,6 +83,7 @@ class Multiplexed:
             "cwd": command.cwd,
             "env": dict(command.env),
             "stdin": command.has_stdin,
+            "detach": command.detached,
         }
         return _Command(self._link, self._link.open({"op": "run", "marker": command.marker, **request}))
 

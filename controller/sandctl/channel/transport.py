@@ -13,6 +13,8 @@ class Command:
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     has_stdin: bool = False
     marker: str = field(default_factory=lambda: token_hex(8))
+    detached: bool = False
+    """It is only started, with no streams, and outlives the transport."""
 
 
 class Running(Protocol):

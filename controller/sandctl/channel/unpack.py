@@ -115,6 +115,8 @@ def _place(archive: tarfile.TarFile, member: tarfile.TarInfo, root: int) -> bool
         is_file or member.islnk() or (member.issym() and _stays_inside(member.linkname, len(names) - 1))
     ):
         return False
+    if member.islnk() and not _is_file(root, _names(member.linkname)):
+        return False
     with _entered(root, names[:-1]) as folder, replacing(folder, names[-1]) as temporary:
         if member.issym():
             os.symlink(member.linkname, temporary, dir_fd=folder)
@@ -127,6 +129,12 @@ def _place(archive: tarfile.TarFile, member: tarfile.TarInfo, root: int) -> bool
             file.flush()
             os.utime(file.fileno(), (member.mtime, member.mtime))
     return True
+
+
+def _is_file(root: int, names: list[str]) -> bool:
+    with _entered(root, names[:-1]) as folder, suppress(FileNotFoundError):
+        return stat.S_ISREG(os.stat("".join(names[-1:]), dir_fd=folder, follow_symlinks=False).st_mode)
+    return False
 
 
 def _link_again(root: int, original: list[str], folder: int, name: str) -> None:

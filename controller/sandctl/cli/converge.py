@@ -1,7 +1,9 @@
 """Commands that compare the policy with the engine, and close the gap."""
 
+import resource
 import signal
 import threading
+from contextlib import suppress
 from enum import StrEnum
 from typing import Annotated, Any
 
@@ -99,6 +101,10 @@ def watch(
     from sandctl.watch.logs import LogReporter
     from sandctl.watch.watcher import Watcher
 
+    # Each sandbox has sockets and connections, and the usual soft limit is 1,024 descriptors.
+    with suppress(ValueError, OSError):
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (65536 if hard < 0 else min(hard, 65536), hard))
     source, reporter = find_source(context, config), LogReporter(log_format.value)
     try:
         policy = source.load()

@@ -13,6 +13,8 @@ from sandctl.cli import options
 from sandctl.cli.console import confirm, emit, say, tell
 from sandctl.cli.opening import NO_POLICY, find_source, load_to_show, warn_about
 from sandctl.cli.render_plan import idle_policy_note, show_plan
+from sandctl.ledger.instance import Instance
+from sandctl.ledger.narrowing import Narrowing
 from sandctl_policy.errors import PolicyError
 from sandctl_policy.paths import absolute
 from sandctl_policy.reading.discovery import OWN_NAMES
@@ -116,6 +118,9 @@ def explain(
     config: options.Config = None,
     agent: options.Agent = None,
     session: options.Session = None,
+    tool: Annotated[
+        str | None, typer.Option("--tool", metavar="NAME", help="Say whether it is allowed, and why.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Show what a session gets, from which line, and the keys to change.
@@ -128,7 +133,13 @@ def explain(
     source = find_source(context, config, required=False)
     if source.path is None:
         tell("note", "cyan", f"these are the built-in defaults, since {NO_POLICY}")
-    found = explanation(load_to_show(source), agent, session)
+    policy = load_to_show(source)
+
+    def narrowing(key: str) -> list[str] | None:
+        instance = Instance.read(folder := policy.controller["stateDir"])
+        return Narrowing(folder, instance.id).of(key) if instance else None
+
+    found = explanation(policy, agent, session, tool, narrowing)
     (emit if as_json else show_explanation)(found)
 
 

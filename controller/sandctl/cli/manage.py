@@ -118,8 +118,8 @@ def down(
 
     Example: sandctl down --purge --force
     """
+    from sandctl.ipc.control import watcher_status
     from sandctl.reconcile import manual
-    from sandctl.watch.control import watcher_status
 
     with open_existing(context, config, writable=True) as controller:
         state, keys = controller.state, []

@@ -14,6 +14,9 @@ def show_explanation(found: dict[str, Any]) -> None:
     sandbox, settings, elevated = found["sandbox"], found["settings"], found["elevated"]
     _line("agent", found["agentId"])
     _line("session", found["sessionKey"])
+    if "tool" in found:
+        _show_tool(found["tool"])
+        return
     if not sandbox["sessionIsSandboxed"]:
         _line("sandboxed", f"no; to change that, set {found['fixIt'][-1]}", colour="yellow")
     elif not sandbox["managed"]:
@@ -47,6 +50,18 @@ def show_explanation(found: dict[str, Any]) -> None:
     _heading("Keys to change")
     for key in found["fixIt"]:
         out("  ", styled(key))
+
+
+def _show_tool(tool: dict[str, Any]) -> None:
+    kinds = {
+        "file": "defined in the policy",
+        "built-in": "built in",
+        "python": "not in the policy, so taken for a Python tool",
+    }
+    _line("tool", f"{tool['name']} ({kinds[tool['kind']]})")
+    _line("allowed", "yes" if tool["allowed"] else "no", colour="green" if tool["allowed"] else "red")
+    _setting("because", tool | {"value": tool["reason"]})
+    _line("to deny it" if tool["allowed"] else "to allow it", tool["fix"])
 
 
 def _heading(title: str) -> None:

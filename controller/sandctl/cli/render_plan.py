@@ -27,6 +27,8 @@ _PAST = {
 _LISTS = (
     "agents",
     "tools.",
+    "hostTools.",
+    "mcpServers.",
     "docker.binds",
     "docker.capDrop",
     "docker.dns",

@@ -52,7 +52,7 @@ def list_(
         )
     else:
         table(
-            ["NAME", "STATE", "IMAGE", "MATCHES", "AGE", "IDLE", "SESSION OR AGENT"],
+            ["NAME", "STATE", "IMAGE", "MATCHES", "AGE", "IDLE", "SOCKET", "SESSION OR AGENT"],
             [_row(info) for info in found],
         )
         _reasons(found)
@@ -66,7 +66,7 @@ def _row(info: "SandboxInfo") -> list[tuple[str, str | None]]:
     matches = (
         (f"no: {', '.join(differs)}", "yellow") if differs else ("yes" if info.created_at else "-", None)
     )
-    plain = [(text, None) for text in (age, "busy" if info.busy else idle, info.key)]
+    plain = [(text, None) for text in (age, "busy" if info.busy else idle, info.socket or "-", info.key)]
     return [(info.name, None), (info.state, _COLOURS.get(info.state)), (info.image, None), matches, *plain]
 
 
@@ -98,8 +98,8 @@ def status(context: typer.Context, config: options.Config = None, as_json: optio
 
 
 def _status(controller: "Controller") -> "tuple[dict[str, Any], list[SandboxInfo]]":
+    from sandctl.ipc.control import watcher_status
     from sandctl.reconcile.listing import sandboxes
-    from sandctl.watch.control import watcher_status
 
     state, targets = controller.state, controller.view()
     applied, watcher = state.applied.find(), watcher_status(state)
@@ -127,6 +127,7 @@ def _status(controller: "Controller") -> "tuple[dict[str, Any], list[SandboxInfo
         "engine": {"address": controller.reconciler.context.engine.address, "error": engine_error},
         "watcher": watcher,
         "sandboxes": dict(Counter(info.state for info in found)),
+        "sockets": dict(Counter(info.socket for info in found if info.socket)),
         "pending": pending,
         "note": idle_policy_note(targets.policy) if controller.source.path or applied else NO_POLICY,
     }
@@ -159,5 +160,7 @@ def _show_status(report: dict[str, Any]) -> None:
         )
     counts = ", ".join(f"{count} {state}" for state, count in report["sandboxes"].items())
     line("sandboxes", "unknown" if engine["error"] else counts or "none")
+    if sockets := ", ".join(f"{count} {state}" for state, count in report["sockets"].items()):
+        line("sockets", sockets)
     if report["note"]:
         say(report["note"])

@@ -159,3 +159,22 @@ def cp(
         return
     for name in skipped:
         tell("warning", "yellow", f"left out {name}: a device, a pipe, or a link that leads outside the copy")
+
+
+def mcp(
+    context: typer.Context,
+    config: options.Config = None,
+    agent: options.Agent = None,
+    session: options.Session = None,
+    user: options.User = None,
+    chat: options.Chat = None,
+) -> None:
+    """Serve MCP on stdio: exec, process, read, write and edit in one sandbox, for an agent on the host.
+
+    Example: claude mcp add sandbox -- sandctl mcp --agent work
+    """
+    from sandctl.api.host_side import serve_stdio
+    from sandctl.api.selection import Selection
+
+    with using(context, config, Selection(agent, session, user, chat)) as opened:
+        serve_stdio(*opened)

@@ -21,7 +21,8 @@ _MIGRATIONS = (
         hold TEXT,
         orphaned_at REAL,
         settings TEXT,
-        failure TEXT
+        failure TEXT,
+        container TEXT
     );
     CREATE TABLE retirements (
         container_id TEXT PRIMARY KEY,
@@ -30,6 +31,17 @@ _MIGRATIONS = (
         reason TEXT NOT NULL,
         noted_at REAL NOT NULL
     );
+    CREATE TABLE events (
+        number INTEGER PRIMARY KEY AUTOINCREMENT,
+        at REAL NOT NULL,
+        kind TEXT NOT NULL,
+        sandbox TEXT NOT NULL,
+        name TEXT NOT NULL,
+        outcome TEXT NOT NULL,
+        duration REAL,
+        reason TEXT NOT NULL
+    );
+    CREATE INDEX events_by_kind ON events (kind, number);
     """,
 )
 _BUSY_SECONDS = 30

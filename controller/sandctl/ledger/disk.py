@@ -16,13 +16,16 @@ def private_folder(path: str) -> str:
     return path
 
 
-def write_bytes(path: str, content: bytes, *, replace: bool = True, durable: bool = True) -> None:
-    """With mode 0600. Unless `replace`, raises FileExistsError where someone else came first."""
+def write_bytes(
+    path: str, content: bytes, *, replace: bool = True, durable: bool = True, mode: int = 0o600
+) -> None:
+    """Unless `replace`, raises FileExistsError where someone else came first."""
     descriptor, temporary = tempfile.mkstemp(dir=os.path.dirname(path), prefix=".new-")
     try:
         with open(descriptor, "wb") as file:
             file.write(content)
             file.flush()
+            os.fchmod(descriptor, mode)
             if durable:
                 os.fsync(descriptor)
         (os.replace if replace else os.link)(temporary, path)

@@ -36,6 +36,8 @@ class Record:
     orphaned_at: float | None = None
     settings: Fields | None = None
     failure: Failure | None = None
+    container: str | None = None
+    """The one that last became current, which a tool call holds."""
 
     @property
     def idle_since(self) -> float | None:
@@ -60,13 +62,15 @@ class Retirement:
     reason: str
 
 
-_COLUMNS = "key, claimed, first_served, last_used, hold, orphaned_at, settings, failure"
+_COLUMNS = "key, claimed, first_served, last_used, hold, orphaned_at, settings, failure, container"
 
 
 def _record(row: Any) -> Record:
-    key, claimed, first_served, last_used, hold, orphaned_at, settings, failure = row
+    key, claimed, first_served, last_used, hold, orphaned_at, settings, failure, container = row
     settings, failure = settings and json.loads(settings), failure and Failure(**json.loads(failure))
-    return Record(key, bool(claimed), first_served, last_used, hold, orphaned_at, settings, failure)
+    return Record(
+        key, bool(claimed), first_served, last_used, hold, orphaned_at, settings, failure, container
+    )
 
 
 class Ledger:
@@ -78,6 +82,11 @@ class Ledger:
 
     def record(self, key: str) -> Record | None:
         return next(map(_record, self._run(f"SELECT {_COLUMNS} FROM sandboxes WHERE key = ?", [key])), None)
+
+    def container_of(self, key: str) -> str | None:
+        return next(
+            (row[0] for row in self._run("SELECT container FROM sandboxes WHERE key = ?", [key])), None
+        )
 
     def count(self) -> int:
         return int(self._run("SELECT count(*) FROM sandboxes")[0][0])

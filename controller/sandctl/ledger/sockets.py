@@ -5,6 +5,7 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from sandctl.forking import keep_from_children
 from sandctl.ledger.disk import remove_file
 
 _LONGEST_ADDRESS = 100
@@ -32,6 +33,7 @@ def listen(path: str, mode: int) -> socket.socket:
             listener.bind(address)
         os.chmod(path, mode)
         listener.listen(_BACKLOG)
+        keep_from_children(listener)
     except OSError:
         listener.close()
         raise

@@ -1,17 +1,21 @@
 """One instance's state folder, opened."""
 
 import os
+import time
 
 from sandctl.errors import StateError
 from sandctl.ledger.applied import AppliedPolicy
 from sandctl.ledger.database import Database
+from sandctl.ledger.events import Events
 from sandctl.ledger.instance import Instance
 from sandctl.ledger.locks import Locks
+from sandctl.ledger.narrowing import Narrowing
 from sandctl.ledger.processes import Processes
 from sandctl.ledger.records import Ledger
 from sandctl.ledger.registry import Registry
 from sandctl.ledger.slots import Slots
 from sandctl_policy.identity import slot_name
+from sandctl_policy.policy import Policy
 
 
 class State:
@@ -30,6 +34,8 @@ class State:
         self.registry = Registry()
         self.database = Database(os.path.join(folder, "ledger.db"), writable=writable)
         self.ledger = Ledger(self.database)
+        self.events = Events(self.database)
+        self.narrowing = Narrowing(folder, self.instance.id)
 
     def require_present(self) -> None:
         """Without its identity on disk, no later process could know this one's containers for its own."""
@@ -38,6 +44,23 @@ class State:
 
     def slot(self, key: str) -> str:
         return slot_name(self.instance.id, key)
+
+    def put_in_force(self, policy: Policy) -> bool:
+        """Whether it differed from the one in force."""
+        if changed := self.applied.apply(policy):
+            self.events.add(
+                time.time(),
+                "policy",
+                "",
+                "reload",
+                "done",
+                reason=f"revision {self.applied.current().revision}",
+            )
+        return changed
+
+    def purge(self, key: str) -> None:
+        self.slots.purge(self.slot(key))
+        self.narrowing.set(key, None)
 
     def close(self) -> None:
         self.database.close()

@@ -102,6 +102,15 @@ class Purge(Action):
     resource = "storage"
 
 
+@dataclass(frozen=True, kw_only=True)
+class Serve(Action):
+    """Of a sandbox that is up, and whose socket or bridge is not. A new sandbox gets its own as it is made."""
+
+    verb = "create"
+    resource = "socket"
+    folder: str
+
+
 @dataclass(frozen=True)
 class Status:
     state: SandboxState

@@ -4,10 +4,22 @@ from contextlib import suppress
 
 from sandctl.engine.protocol import Container
 from sandctl.errors import ContainerGone, EngineError, EngineUnavailable, SandboxBusy
+from sandctl.ipc.folder import furnish
 from sandctl.ledger.applied import Applied
 from sandctl.ledger.records import Retirement
-from sandctl.reconcile import capacity, folders
-from sandctl.reconcile.actions import Action, Create, Prune, Purge, Recreate, Start, Stop, Update
+from sandctl.reconcile import capacity, folders, labels
+from sandctl.reconcile.actions import (
+    Action,
+    Create,
+    Discard,
+    Prune,
+    Purge,
+    Recreate,
+    Serve,
+    Start,
+    Stop,
+    Update,
+)
 from sandctl.reconcile.context import Context
 from sandctl.reconcile.desired import Blueprint
 from sandctl.reconcile.launch import Launcher, require_limits
@@ -46,8 +58,13 @@ class Applier:
                     self._engine.stop(action.container)
             case Prune():
                 _require(all([self.remove(c, action.deadline, action.reason) for c in action.containers]))  # noqa: C419
+                if not isinstance(action, Discard):
+                    folders.remove_sockets(self._context, applied.policy, action.key)
+            case Serve():
+                furnish(action.folder)
+                self._context.sockets.serve(action.folder)
             case Purge():
-                self._state.slots.purge(self._state.slot(action.key))
+                self._state.purge(action.key)
 
     def remove(self, container: Container, deadline: float | None, reason: str) -> bool:
         """False where running work keeps it."""
@@ -74,7 +91,12 @@ class Applier:
             raise
         ledger, record = self._state.ledger, self._state.ledger.record(key)
         first = record.first_served if record else None
-        ledger.change(key, settings=blueprint.live, first_served=first or self._context.clock.now())
+        ledger.change(
+            key,
+            settings=blueprint.live,
+            container=container.id,
+            first_served=first or self._context.clock.now(),
+        )
         self._state.slots.unshelve(self._state.slot(key))
 
     def _recreate(self, applied: Applied, action: Recreate) -> None:
@@ -117,6 +139,8 @@ class Applier:
         if action.container.status == "stopped":
             folders.check_sources(self._context, applied.policy, action.blueprint)
         self._engine.start(action.container)
+        if folder := labels.socket_folder(action.container.labels):
+            self._context.sockets.serve(folder)
         watch = 0 if action.crashed_after is None else action.crashed_after + _CRASH_MARGIN
         self._launcher.require_running_for(applied.policy, action.container, watch)
 

@@ -66,5 +66,8 @@ def _evict(context: Context, key: str, container: Container) -> bool:
             context.engine.stop(container)
     finally:
         lock.release()
+    context.state.events.add(
+        context.clock.now(), "action", key, "stop", "done", reason="evicted at maxContainers"
+    )
     context.reporter.info("evicted", sandbox=key)
     return True

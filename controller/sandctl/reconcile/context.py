@@ -3,26 +3,15 @@
 import threading
 import time
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 from sandctl.channel.connections import Connections
 from sandctl.engine.protocol import Engine
+from sandctl.ipc.sockets import Sockets
 from sandctl.ledger.state import State
 from sandctl.reconcile.work import Work
+from sandctl.reporting import Reporter
 from sandctl_policy.errors import SandctlError
-
-
-class Reporter(Protocol):
-    """Where the loop says what it does. Each event is a constant text; what varies goes in fields."""
-
-    def info(self, event: str, **fields: Any) -> None: ...
-
-    def warning(self, event: str, **fields: Any) -> None: ...
-
-    def error(self, event: str, **fields: Any) -> None: ...
-
-    def progress(self, subject: str, text: str | None) -> None:
-        """The latest of many lines about one long job; None when it is over."""
 
 
 class Clock(Protocol):
@@ -48,6 +37,7 @@ class Context:
     state: State
     engine: Engine
     connections: Connections
+    sockets: Sockets
     work: Work
     reporter: Reporter
     clock: Clock

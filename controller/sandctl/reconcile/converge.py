@@ -2,7 +2,7 @@
 was planned outside the lock is only a hint, and two processes never act twice.
 """
 
-import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -18,10 +18,11 @@ from sandctl.errors import (
 )
 from sandctl.ledger.applied import Applied
 from sandctl.ledger.records import Failure, Record
-from sandctl.ledger.slots import Shelved, delete_tree
-from sandctl.reconcile.actions import Action, Create, Decision, Discard, Intent, Prune, Recreate
+from sandctl.ledger.slots import Shelved
+from sandctl.reconcile.actions import Action, Create, Decision, Discard, Intent, Prune, Recreate, Serve
 from sandctl.reconcile.apply import Applier, CannotUpdate
 from sandctl.reconcile.context import Abandoned, Context
+from sandctl.reconcile.folders import remove_sockets
 from sandctl.reconcile.images import Images
 from sandctl.reconcile.jobs import step_aside
 from sandctl.reconcile.observe import Observer
@@ -136,13 +137,19 @@ class Converger:
         return True
 
     def _apply(self, applied: Applied, action: Action, result: Result, *, evict: bool = False) -> None:
+        began = time.monotonic()
         self.applier.apply(applied, action, evict=evict)
         result.done.append(action)
+        name = action.verb if action.resource == "sandbox" else f"{action.verb} {action.resource}"
+        took = time.monotonic() - began
+        self._state.events.add(
+            self._context.clock.now(), "action", action.key, name, "done", took, action.reason
+        )
         fields = {"action": action.verb, "resource": action.resource, "reason": action.reason}
         self._context.reporter.info("applied", sandbox=action.key, **fields)
 
-    def discard(self, action: Discard) -> Result:
-        """A retired container needs no lock but its own, so a slow successor can't keep it alive."""
+    def apply_unlocked(self, action: Discard | Serve) -> Result:
+        """A retired container and a socket need no sandbox's lock, so a slow successor holds up neither."""
         result = Result()
         try:
             self._apply(self._state.applied.current(), action, result)
@@ -160,9 +167,7 @@ class Converger:
         keep_days = record.had("prune.workspaceDays") if record.settings else before.keep_days
         state.slots.shelve(slot, Shelved(record.last_wanted or before.since, keep_days))
         if state.ledger.forget(record):
-            sockets = state.slots.sockets(slot, applied.policy.controller["ipcDir"])
-            if os.path.isdir(sockets):
-                delete_tree(sockets)
+            remove_sockets(self._context, applied.policy, record.key)
             state.locks.seat(slot).delete()
             state.locks.sandbox(slot).delete()
 
@@ -173,6 +178,10 @@ class Converger:
         retry_at = self._context.clock.now() + min(_FIRST_BACKOFF * 2 ** min(count - 1, 20), _LONGEST_BACKOFF)
         given_up = isinstance(error, SandboxFailed) and error.attempts is not None and count >= error.attempts
         message = applied.policy.redact(describe(error))
+        name = decision.actions[-1].verb if decision.actions else "converge"
+        self._state.events.add(
+            self._context.clock.now(), "action", decision.key, name, "failed", reason=message
+        )
         setup = (error.exit_code, error.output) if isinstance(error, SetupFailed) else None
         self._state.ledger.change(
             decision.key, failure=Failure(subject, message, count, None if given_up else retry_at, setup)

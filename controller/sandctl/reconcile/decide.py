@@ -12,6 +12,7 @@ from sandctl.reconcile.actions import (
     Prune,
     Recreate,
     SandboxState,
+    Serve,
     Start,
     Status,
     Stop,
@@ -56,6 +57,7 @@ class Decider:
             self._keep_books(blueprint)
             self._leftovers(blueprint)
             self._sandbox(blueprint)
+            self._sockets()
             decision.wake(self._want.until)
         if self._want.goal != "running":
             expire_storage(decision, self._targets.policy, self._snapshot, self._found, self._now)
@@ -71,7 +73,11 @@ class Decider:
         return failure if failure and failure.subject == (blueprint.subject if blueprint else "") else None
 
     def _backed_off(self, action: Action, retry_at: float) -> Action:
-        if not self._intent.patient or isinstance(action, Discard) or getattr(action, "stand_in", False):
+        if (
+            not self._intent.patient
+            or isinstance(action, Discard | Serve)
+            or getattr(action, "stand_in", False)
+        ):
             return action
         # Having given up on starting it is no reason never to stop or remove it.
         brings_up = isinstance(action, Create | Recreate | Start) or (
@@ -113,6 +119,8 @@ class Decider:
             notes["orphaned_at"] = None
         if record.settings is None:
             notes["settings"] = blueprint.live
+        if self._found.current and record.container is None:
+            notes["container"] = self._found.current.container.id
         if record.idle_since is None and self._found.current:
             notes["first_served"] = self._now
         if record.had("alwaysOn") and not blueprint.target.settings["alwaysOn"]:
@@ -122,6 +130,13 @@ class Decider:
             stop_after = blueprint.target.settings["idleTimeout"] or DAY
             self._decision.wake(self._now + (POLL if record.hold else min(max(stop_after / 4, POLL), 60)))
             notes["last_used"] = self._now
+
+    def _sockets(self) -> None:
+        for folder, state in self._found.sockets.items() if self._want.goal == "running" else ():
+            if state == "missing":
+                self._decision.actions.append(
+                    Serve(key=self._key, reason="it is not there, or not served", folder=folder)
+                )
 
     def _leftovers(self, blueprint: Blueprint) -> None:
         if not self._found.changing:

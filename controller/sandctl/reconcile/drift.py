@@ -76,10 +76,9 @@ def _image_change(container: Container, blueprint: Blueprint) -> list[Change]:
 
 
 def _socket_move(container: Container, ipc_root: str) -> list[Change]:
-    folders = labels.folders_of(container.labels)
-    roots = [os.path.dirname(os.path.dirname(folder.path)) for folder in folders if folder.target == SOCKETS]
-    moved = (root for root in roots if root != ipc_root)
-    return [Change("controller.ipcDir", root, ipc_root, forces_recreate=True) for root in moved]
+    folder = labels.socket_folder(container.labels)
+    root = os.path.dirname(os.path.dirname(folder)) if folder else ipc_root
+    return [] if root == ipc_root else [Change("controller.ipcDir", root, ipc_root, forces_recreate=True)]
 
 
 def short_id(image_id: str) -> str:

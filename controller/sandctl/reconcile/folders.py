@@ -5,7 +5,9 @@ import stat
 from contextlib import suppress
 
 from sandctl.errors import SandboxFailed, StateError
+from sandctl.ipc.folder import furnish
 from sandctl.ledger.disk import private_folder
+from sandctl.ledger.slots import delete_tree
 from sandctl.reconcile import labels
 from sandctl.reconcile.context import Context
 from sandctl.reconcile.desired import Blueprint
@@ -71,6 +73,9 @@ def prepare(
     for mount in own:
         _give_to_user(private_folder(mount.source), spec)
     os.chmod(private_folder(sockets), 0o755)
+    furnish(sockets)
+    # Before the container starts, since a setup command may use them.
+    context.sockets.serve(sockets, or_here=bool(spec.setup or spec.init))
     own.append(Mount(sockets, SOCKETS, False))
     _check_host_paths(context, key, spec)
 
@@ -85,6 +90,11 @@ def prepare(
     writable = {os.path.realpath(mount.source) for mount in spec.host_mounts if mount.writable}
     state.registry.note_mounts(writable | {os.path.realpath(os.path.dirname(storage))}, private, policy.files)
     return mounts, folders
+
+
+def remove_sockets(context: Context, policy: Policy, key: str) -> None:
+    delete_tree(context.state.slots.sockets(context.state.slot(key), policy.controller["ipcDir"]))
+    context.sockets.tidy()
 
 
 def _guarded(folder: str) -> str:

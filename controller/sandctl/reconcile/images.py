@@ -6,8 +6,9 @@ from pathlib import Path
 
 from sandctl.engine.protocol import Engine
 from sandctl.errors import ImageError
-from sandctl.reconcile.context import Context, Reporter
+from sandctl.reconcile.context import Context
 from sandctl.reconcile.jobs import step_aside
+from sandctl.reporting import Reporter
 
 # Anyone could publish under such a name, so it is never pulled.
 _OWN_NAME = re.compile(r"(?:(?:index\.)?docker\.io/)?(?:library/)?sandctl-([\w.-]+)(:[\w.-]+)?(@.*)?")

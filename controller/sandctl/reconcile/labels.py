@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from sandctl.ledger.instance import Instance
-from sandctl_policy.spec import Fields, config_hash
+from sandctl_policy.spec import SOCKETS, Fields, config_hash
 
 INSTANCE = "sandctl.instance"
 INSTANCE_NAME = "sandctl.name"
@@ -56,6 +56,10 @@ def _parsed(text: str) -> Any:
 def fields_of(labels: Mapping[str, str]) -> Fields:
     fields: Fields = _parsed(labels.get(SPEC, "{}"))
     return fields
+
+
+def socket_folder(labels: Mapping[str, str]) -> str | None:
+    return next((folder.path for folder in folders_of(labels) if folder.target == SOCKETS), None)
 
 
 def folders_of(labels: Mapping[str, str]) -> list[Folder]:

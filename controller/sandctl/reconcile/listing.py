@@ -6,7 +6,7 @@ from typing import Any
 from sandctl.reconcile import labels
 from sandctl.reconcile.actions import Decision, SandboxState
 from sandctl.reconcile.reconciler import Survey
-from sandctl.reconcile.snapshot import Found
+from sandctl.reconcile.snapshot import Found, SocketState
 from sandctl_policy.identity import Key, container_name, slot_name
 
 
@@ -30,6 +30,7 @@ class SandboxInfo:
     config_matches: bool
     created_at: float | None
     last_used_at: float | None
+    socket: SocketState | None
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -46,6 +47,7 @@ class SandboxInfo:
             "configMatch": self.config_matches,
             "createdAtMs": self.created_at and round(self.created_at * 1000),
             "lastUsedAtMs": self.last_used_at and round(self.last_used_at * 1000),
+            "socket": self.socket,
         }
 
 
@@ -84,4 +86,5 @@ def _info(instance_id: str, found: Found, decision: Decision) -> SandboxInfo:
         config_matches=status.config_matches,
         created_at=created_at,
         last_used_at=(found.record.idle_since if found.record else None) or created_at,
+        socket=min(found.sockets.values(), default=None),
     )

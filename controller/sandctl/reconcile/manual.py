@@ -55,7 +55,7 @@ def _hold(reconciler: Reconciler, key: str, hold: Hold, now: bool, *, purge: boo
         # Before converging, which gives up the lock's file once the sandbox is forgotten.
         kept = [s for s in found.containers if not reconciler.converger.applier.remove(s.container, None, "")]
         if not kept:
-            state.slots.purge(state.slot(key))
+            state.purge(key)
     reconciler.converger.converge_locked(key, Intent()).check()
     return _look(reconciler, key)
 
@@ -84,7 +84,7 @@ def _take_down(reconciler: Reconciler, deadline: float, purge: bool, key: str) -
             while not converger.applier.remove(seen.container, deadline, "sandctl down"):
                 reconciler.context.clock.sleep(POLL / 5)
         if purge:
-            state.slots.purge(state.slot(key))
+            state.purge(key)
         # A watcher would bring a declared sandbox straight back, were its hold forgotten.
         applied = state.applied.current()
         if not (key in applied.targets.declared and state.locks.watcher().held_exclusively()):

@@ -5,14 +5,14 @@ from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
 
-from sandctl.engine.protocol import Container, Details, Engine
+from sandctl.engine.protocol import Container, Details
 from sandctl.errors import ContainerGone
+from sandctl.ipc.folder import is_furnished
 from sandctl.ledger.records import Record, Retirement
 from sandctl.ledger.slots import Shelved
-from sandctl.ledger.state import State
 from sandctl.reconcile import labels
-from sandctl.reconcile.snapshot import Found, Seen, Snapshot
-from sandctl.reconcile.work import Work
+from sandctl.reconcile.context import Context
+from sandctl.reconcile.snapshot import Found, Seen, Snapshot, SocketState
 from sandctl_policy.policy import Agent
 from sandctl_policy.targets import Targets
 
@@ -20,10 +20,11 @@ _STAND_IN_USER = "1000:1000"
 
 
 class Observer:
-    def __init__(self, state: State, engine: Engine, work: Work) -> None:
-        self._state = state
-        self._engine = engine
-        self._work = work
+    def __init__(self, context: Context) -> None:
+        self._state = context.state
+        self._engine = context.engine
+        self._work = context.work
+        self._sockets = context.sockets
         self._details: dict[str, tuple[Container, Details]] = {}
 
     def forget(self, container_id: str | None = None) -> None:
@@ -117,7 +118,18 @@ class Observer:
         changing = bool(pending) and self._state.locks.sandbox(slot).held_exclusively()
         has_storage = bool(containers) or self._state.slots.exists(slot)
         initialised = self._state.slots.initialised(slot)
-        return Found(key, record, current, tuple(pending), tuple(old), has_storage, initialised, changing)
+        up = (seen.container for seen in (current, *old) if seen and seen.container.status != "stopped")
+        folders = filter(None, {labels.socket_folder(container.labels) for container in up})
+        sockets = {folder: self._socket_state(folder) for folder in folders if os.path.isdir(folder)}
+        return Found(
+            key, record, current, tuple(pending), tuple(old), has_storage, initialised, changing, sockets
+        )
+
+    def _socket_state(self, folder: str) -> SocketState:
+        served = self._sockets.served(folder)
+        return (
+            "missing" if served is False or not is_furnished(folder) else "served" if served else "unserved"
+        )
 
 
 def _lost(container: Container) -> tuple[str, ...]:

@@ -7,16 +7,18 @@ from functools import partial
 
 from sandctl.channel.connections import Connections
 from sandctl.engine.protocol import Engine
+from sandctl.ipc.sockets import Sockets
 from sandctl.ledger.state import State
 from sandctl.reconcile import labels
-from sandctl.reconcile.actions import Decision, Discard, Plan
-from sandctl.reconcile.context import Clock, Context, Reporter, WallClock
+from sandctl.reconcile.actions import Decision, Discard, Plan, Serve
+from sandctl.reconcile.context import Clock, Context, WallClock
 from sandctl.reconcile.converge import Converger, Result
 from sandctl.reconcile.jobs import Jobs
 from sandctl.reconcile.observe import Observer
 from sandctl.reconcile.planner import plan
 from sandctl.reconcile.snapshot import Snapshot
 from sandctl.reconcile.work import Work
+from sandctl.reporting import Reporter
 from sandctl_policy.targets import Targets
 
 _RETIREMENTS_KEPT = 3600
@@ -34,11 +36,13 @@ class Survey:
 
 class Reconciler:
     def __init__(self, state: State, engine: Engine, reporter: Reporter, clock: Clock | None = None) -> None:
+        clock = clock or WallClock()
+        sockets = Sockets(state, reporter, clock.now)
         self.context = Context(
-            state, engine, Connections(engine), Work(state, engine), reporter, clock or WallClock()
+            state, engine, Connections(engine), sockets, Work(state, engine), reporter, clock
         )
         self.state = state
-        self.observer = Observer(state, engine, self.context.work)
+        self.observer = Observer(self.context)
         self.converger = Converger(self.context, self.observer)
         self._parallel = 1
         self._changes = Jobs(lambda: self._parallel)
@@ -76,11 +80,14 @@ class Reconciler:
         now, started = self.context.clock.now(), []
         for decision in decisions:
             key = decision.key
-            due = [action for action in decision.actions if action.due <= now]
+            for serve in (action for action in decision.actions if isinstance(action, Serve)):
+                started.append((key, served := Future[Result]()))
+                served.set_result(self.converger.apply_unlocked(serve))
+            due = [a for a in decision.actions if a.due <= now and not isinstance(a, Serve)]
             retired = [a for a in due if isinstance(a, Discard) and a.containers[0].phase != "pending"]
             for discard in retired:
                 if not (merge and self._removals.has(discard.containers[0].id)):
-                    job = partial(self.converger.discard, discard)
+                    job = partial(self.converger.apply_unlocked, discard)
                     started.append((key, self._removals.submit(discard.containers[0].id, job)))
             lane = self._changes if decision.blueprint else self._removals
             needed = len(due) > len(retired) or decision.forget or decision.adopts
@@ -112,5 +119,6 @@ class Reconciler:
         self._changes.wait(_CLOSING_PATIENCE)
         self._removals.wait(_CLOSING_PATIENCE)
         self.context.connections.close()
+        self.context.sockets.close()
         self.context.engine.close()
         self.state.close()

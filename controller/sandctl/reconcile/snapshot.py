@@ -2,10 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Literal
 
 from sandctl.engine.protocol import Capabilities, Container, Details
 from sandctl.ledger.records import Record, Retirement
 from sandctl.ledger.slots import Shelved
+
+SocketState = Literal["served", "unserved", "missing"]
+"""It is `unserved` where no watcher runs, and `missing` where it or the bridge should be there and is not."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,8 @@ class Found:
     has_storage: bool = False
     initialised: bool = False
     changing: bool = False
+    sockets: Mapping[str, SocketState] = field(default_factory=dict)
+    """By folder, for the containers that are up."""
 
     @property
     def containers(self) -> tuple[Seen, ...]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from sandctl.engine.protocol import Container
 from sandctl.errors import ImageError, SandboxFailed, SetupFailed, TooManySandboxes
 from sandctl.ledger.applied import Applied
-from sandctl.reconcile.actions import Decision, Discard, Intent, Recreate
+from sandctl.reconcile.actions import Decision, Discard, Intent, Recreate, Serve
 from sandctl.reconcile.planner import plan_one
 from sandctl.reconcile.reconciler import Reconciler
 from sandctl.reconcile.snapshot import Found
@@ -51,7 +51,7 @@ def bring_up(reconciler: Reconciler, key: str, patience: float = ROLLOUT_PATIENC
         # Each time, so that a slow start does not count as idle time.
         note_use(reconciler, key)
         applied, found, decision = look(reconciler, key, _USE)
-        changes = [action for action in decision.actions if not isinstance(action, Discard)]
+        changes = [action for action in decision.actions if not isinstance(action, Discard | Serve)]
         due = any(action.due <= context.clock.now() for action in changes)
         if container := _fit_to_serve(found, decision):
             others_will = locks.watcher().held_exclusively() or _is_changing(reconciler, key)

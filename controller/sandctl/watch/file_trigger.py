@@ -12,9 +12,9 @@ from watchdog import events
 from watchdog.observers import Observer
 from watchdog.observers.api import ObservedWatch
 
-from sandctl.reconcile.context import Reporter
+from sandctl.reporting import Reporter
 from sandctl.watch.alarm import Alarm
-from sandctl_policy.paths import steps
+from sandctl_policy.paths import steps, within
 
 _AFTER_SAVE = 0.03
 # A file that is still open may be half written. Only Linux says when it is closed.
@@ -44,7 +44,7 @@ class FileTrigger(events.FileSystemEventHandler):
         self._observer.start()
 
     def follow(self, policy_files: Iterable[str], folders: Iterable[str]) -> None:
-        """`folders` are watched for entries that go."""
+        """`folders` are watched for entries that go, there or one level down."""
         self._policy = {step for path in policy_files for step in _decisive(path)}
         self._folders = set(map(os.path.realpath, folders))
         for_policy = {os.path.dirname(step) for step in self._policy}
@@ -63,7 +63,9 @@ class FileTrigger(events.FileSystemEventHandler):
 
     def _schedule(self, folder: str) -> ObservedWatch | None:
         try:
-            return self._observer.schedule(self, folder, event_filter=_EVENTS)
+            return self._observer.schedule(
+                self, folder, recursive=folder in self._folders, event_filter=_EVENTS
+            )
         except OSError as error:
             self._reporter.warning(
                 "can't watch a folder; changes there wait for the resync", path=folder, error=str(error)
@@ -71,13 +73,15 @@ class FileTrigger(events.FileSystemEventHandler):
             return None
 
     def on_any_event(self, event: events.FileSystemEvent) -> None:
-        paths = {os.fsdecode(event.src_path), os.fsdecode(event.dest_path)}
+        paths = {source := os.fsdecode(event.src_path), os.fsdecode(event.dest_path)}
         if paths & self._policy:
             is_open = event.event_type == "modified" or (event.event_type == "created" and _is_empty(event))
             self._alarm.set("policy", _WHILE_OPEN if is_open else _AFTER_SAVE, postpone=True)
-        elif event.event_type in ("deleted", "moved") and self._folders & (
-            paths | set(map(os.path.dirname, paths))
-        ):
+        elif event.event_type in ("deleted", "moved") and not os.path.basename(source).startswith(".new-"):
+            self._on_loss(source)
+
+    def _on_loss(self, path: str) -> None:
+        if any(within(path, folder) for folder in self._folders):
             self._alarm.set("world", _AFTER_SAVE)
 
     def close(self) -> None:

@@ -2,10 +2,11 @@
 
 import os
 import threading
+import time
 
 from sandctl.ledger.state import State
-from sandctl.reconcile.context import Reporter
 from sandctl.reconcile.source import PolicySource
+from sandctl.reporting import Reporter
 from sandctl_policy.consistency import advice
 from sandctl_policy.errors import PolicyError
 from sandctl_policy.policy import Policy
@@ -37,9 +38,10 @@ class Reloader:
             except PolicyError as error:
                 if str(error) != str(self.error):
                     self._reporter.error("policy refused; keeping the last good one", error=str(error))
+                    self._state.events.add(time.time(), "policy", "", "reload", "refused", reason=str(error))
                 self.error = error
                 return False
-            changed, self.error = self._state.applied.apply(policy), None
+            changed, self.error = self._state.put_in_force(policy), None
             self._source.remember(self._state.folder)
             if changed:
                 self._reporter.info("policy applied", revision=self._state.applied.current().revision)

@@ -9,6 +9,7 @@ from contextlib import ExitStack, closing, suppress
 from functools import partial
 
 from sandctl.errors import EngineUnavailable, TooManySandboxes, describe
+from sandctl.ipc.control import ControlServer, Message, publish_status
 from sandctl.reconcile import one_shot
 from sandctl.reconcile.actions import Decision
 from sandctl.reconcile.context import Abandoned
@@ -16,7 +17,6 @@ from sandctl.reconcile.converge import Result
 from sandctl.reconcile.reconciler import Reconciler
 from sandctl.reconcile.source import PolicySource
 from sandctl.watch.alarm import Alarm
-from sandctl.watch.control import ControlServer, Message, publish_status
 from sandctl.watch.engine_trigger import EngineTrigger
 from sandctl.watch.file_trigger import FileTrigger
 from sandctl.watch.reload import Reloader
@@ -33,6 +33,7 @@ class Watcher:
         self._reconciler = reconciler
         self._state = reconciler.state
         self._reporter = reconciler.context.reporter
+        self._sockets = reconciler.context.sockets
         self._source = source
         self._reloader = Reloader(source, self._state, self._reporter)
         self._alarm = Alarm()
@@ -45,7 +46,7 @@ class Watcher:
 
     def start(self) -> None:
         """Runs it on a thread. Where no other process is the watcher, this one is on return."""
-        self.try_to_lead()
+        self._sockets.lead(self.try_to_lead())
         self._thread.start()
 
     def try_to_lead(self) -> bool:
@@ -67,6 +68,8 @@ class Watcher:
                 "engine": self._reconciler.context.engine.address,
             }
             publish_status(self._state, self._status)
+            self._sockets.lead(True)
+            stack.callback(self._sockets.lead, False)
             stack.enter_context(closing(ControlServer(self._state, self._answer)))
             files = stack.enter_context(closing(FileTrigger(self._alarm, self._reporter)))
             stack.enter_context(closing(EngineTrigger(self._reconciler, self._alarm)))
@@ -122,6 +125,7 @@ class Watcher:
         reconciler, began = self._reconciler, time.monotonic()
         if resync:
             reconciler.observer.forget()
+        self._sockets.tidy()
         survey = reconciler.survey(patient=True, cached=True)
         decisions = survey.plan.decisions.values()
         self._paused = {key: until for key, until in self._paused.copy().items() if until > began}
@@ -168,6 +172,11 @@ class Watcher:
         self._alarm.set("world")
 
     def _answer(self, request: Message) -> Message | None:
+        if request["op"] == "serve":
+            self._sockets.serve(request["folder"])
+            return {}
+        if request["op"] == "tools":
+            return {"tools": list(self._sockets.registered.tools)}
         self._reload()
         self._alarm.set("world")
         error = self._reloader.error

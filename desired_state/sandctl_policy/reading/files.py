@@ -4,6 +4,7 @@ import codecs
 import os
 import stat
 from collections.abc import Callable
+from contextlib import suppress
 
 from sandctl_policy.errors import PolicyError
 from sandctl_policy.reading.limits import MOST_BYTES, Budget
@@ -59,6 +60,12 @@ class Files:
             return None
         self.budget.spend(len(content), Source(path))
         return decode(content, path)
+
+    def keep(self, path: str, most: int) -> None:
+        """Adds a file that is not parsed. One that is too large, or can't be read, is left out."""
+        with suppress(OSError, ValueError):
+            if path not in self.seen and len((content := self._reader(path)) or b"") <= most:
+                self.seen[path] = content
 
 
 def decode(content: bytes, path: str) -> str:

@@ -78,7 +78,7 @@ class Checker:
             self._reject(node, schema, expected)
             return None
         known = len(self.faults)
-        if isinstance(node.value, dict):
+        if isinstance(node.value, dict) and not schema.get("x-verbatim"):
             node = replace(node, value=self._members(node.value, schema, path))
         elif isinstance(node.value, list):
             items = (self.check(item, schema["items"], f"{path}[{i}]") for i, item in enumerate(node.value))
@@ -122,7 +122,12 @@ class Checker:
             )
         if error.validator == "required":
             return f"expected it to have {' and '.join(schema['required'])}"
-        return f"the name {key_only(str(error.instance))!r} is not allowed here; write `NAME: value`"
+        fix = (
+            f"use {wanted}"
+            if (wanted := schema["propertyNames"].get("description"))
+            else "write `NAME: value`"
+        )
+        return f"the name {key_only(str(error.instance))!r} is not allowed here; {fix}"
 
     def _canonical(self, node: Node, schema: Schema) -> Node | None:
         form, source = schema["format"], node.source

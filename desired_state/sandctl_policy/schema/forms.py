@@ -1,10 +1,15 @@
 """The `format`s of the schema. Each checks a value and gives its one canonical spelling."""
 
 import ipaddress
+import json
 import posixpath
 import re
 from collections.abc import Callable
 from typing import Any
+from urllib.parse import urlsplit
+
+from jsonschema import Draft202012Validator, SchemaError
+from jsonschema.validators import validator_for
 
 from sandctl_policy.paths import absolute
 from sandctl_policy.units import parse_duration, parse_size
@@ -109,6 +114,29 @@ def _host(value: str) -> str:
     return f"{match[1]}:{match[2] if match[2] == 'host-gateway' else _address(match[2])}"
 
 
+def _url(value: str) -> str:
+    try:
+        parts = urlsplit(value.strip())
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return _text(value)
+    except ValueError:
+        pass
+    raise ValueError("expected an address such as https://example.org/mcp")
+
+
+def _schema(value: dict[str, Any]) -> dict[str, Any]:
+    try:
+        json.dumps(value, allow_nan=False)
+        validator_for(value, Draft202012Validator).check_schema(value)
+    except SchemaError as error:
+        raise ValueError(f"expected a JSON Schema, but at {error.json_path}: {error.message[:200]}") from None
+    except (TypeError, ValueError, AttributeError):
+        raise ValueError("expected a JSON Schema") from None
+    if value.get("type", "object") != "object":
+        raise ValueError("expected a schema of type object, since a tool's arguments have names")
+    return value
+
+
 def _path(value: str, base: str) -> str:
     return absolute(_text(value), base)
 
@@ -143,6 +171,7 @@ _FORMS: dict[str, Callable[[Any], Any]] = {
     "patience": lambda value: "never" if _keyword(str(value), "never") == "never" else parse_duration(value),
     "prefix": _matching(r"[A-Za-z0-9][\w.-]{0,39}", "up to 40 letters, digits, dots, dashes and underscores"),
     "profile": lambda value: _keyword(_text(value), "unconfined"),
+    "schema": _schema,
     "script": lambda value: ("\n".join(value) if isinstance(value, list) else value).strip(),
     "swap": lambda value: -1 if str(value).strip() == "-1" else _memory(value),
     "target": _target,
@@ -150,6 +179,7 @@ _FORMS: dict[str, Callable[[Any], Any]] = {
     "tmpfs": _tmpfs,
     "ulimit": _ulimit,
     "ulimits": _ulimits,
+    "url": _url,
     "user": _user,
     "word": lambda value: _text(value).lower(),
 }

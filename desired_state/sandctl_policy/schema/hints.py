@@ -10,6 +10,7 @@ from sandctl_policy.tree import Node
 
 # Misspelling one of these would silently leave an agent less confined, or in another folder.
 _GUARDED = {"sandbox": 0.76, "agents": 0.8, "controller": 0.8, "tools": 0.8, "deny": 0.85, "workspace": 0.88}
+_GUARDED |= {"hostTools": 0.85, "mcpServers": 0.85}
 # OpenClaw has keys of these names outside `sandbox`.
 _HOST_NAMES = {"browser", "ssh", "backend", "name", "sessions", "metrics"}
 _MISPLACED = {"sandbox", "defaults", "list", *SANDBOX["properties"], *CONTROLLER["properties"]} - _HOST_NAMES
@@ -39,6 +40,8 @@ def unknown_key(name: str, node: Node, schema: Schema, path: str) -> str | None:
         misplaced = _nearest(name, ["sandbox"], 0.8) or (name if name in _MISPLACED else None)
         if misplaced:
             return f"not read here; it belongs at {_home_of(misplaced, path)}"
+    if name in ("hostTools", "mcpServers") and path == "tools":
+        return "not read here; it belongs at the top level"
     if name == "tools" and (node.get("sandbox") or node.get("deny")):
         return "not read here; it belongs at the top level, or in one agent"
     return None

@@ -9,13 +9,14 @@ from sandctl_policy.schema.parts import (
     lenient,
     mapping,
     quantity,
-    secret,
     section,
     text,
     texts,
     unused,
     value,
+    variables,
 )
+from sandctl_policy.schema.tool_keys import HOST_TOOLS, MCP_SERVERS
 
 BASE_IMAGE = "sandctl-base:latest"
 
@@ -48,12 +49,7 @@ DOCKER = section(
     network=text("`none`, `bridge`, or the name of a network.", "none", "network"),
     user=text("`uid:gid` or a name. Default: the caller, or a non-root stand-in for root.", form="user"),
     capDrop=texts("Linux capabilities to drop.", ["ALL"], "capability"),
-    env=mapping(
-        "Environment variables. An agent's merge over the defaults'.",
-        secret({"type": "string"}),
-        default={"LANG": "C.UTF-8"},
-        propertyNames={"pattern": "^[^=\\s\\x00]+$"},
-    ),
+    env=variables("Environment variables. An agent's merge over the defaults'.", default={"LANG": "C.UTF-8"}),
     setupCommand=_script("Run by `sh -c` in each new container before it serves. It must be repeatable."),
     initCommand=_script("Run by `sh -c` once for a sandbox's storage, before `setupCommand`."),
     pidsLimit=count("The most processes and threads.", 1024, most=4194304),
@@ -186,6 +182,8 @@ POLICY = host_section(
         ownership=unused("How OpenClaw routes to agents."),
     ),
     tools=TOOLS,
+    hostTools=HOST_TOOLS,
+    mcpServers=MCP_SERVERS,
     session=host_section(
         "How conversations map to sessions.",
         scope=choice("Under `global`, the session `global` is the main one.", "per-sender", "global"),

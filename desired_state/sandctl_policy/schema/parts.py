@@ -4,6 +4,7 @@ x-open     keys that are not listed belong to the host program, and are ignored
 x-lenient  only `explain` reads it, so whatever is wrong inside is passed over
 x-unused   accepted from Moltbot and OpenClaw files, with no effect
 x-secret   its value is never shown
+x-verbatim what is inside is JSON in another schema's terms, and is kept as written
 """
 
 from typing import Any
@@ -45,7 +46,13 @@ def mapping(description: str, values: Schema, **keywords: Any) -> Schema:
     return value("object", description, additionalProperties=values, **keywords)
 
 
-def section(description: str, **keys: Schema) -> Schema:
+def variables(description: str, **keywords: Any) -> Schema:
+    return mapping(
+        description, secret({"type": "string"}), propertyNames={"pattern": "^[^=\\s\\x00]+$"}, **keywords
+    )
+
+
+def section(description: str, /, **keys: Schema) -> Schema:
     return value("object", description, properties=keys)
 
 

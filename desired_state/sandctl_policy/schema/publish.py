@@ -22,7 +22,7 @@ def json_schema() -> Schema:
 
 def _publish(schema: Schema) -> Schema:
     notes = {name: schema[name] for name in ("description", "default") if schema.get(name) not in (None, "")}
-    if schema.get("x-lenient"):
+    if schema.get("x-lenient") or schema.get("x-verbatim"):
         return notes
     rules = {name: rule for name, rule in schema.items() if name in ("type", "enum", "minimum", "maximum")}
     wanted = kinds(schema)

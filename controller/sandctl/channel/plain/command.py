@@ -19,9 +19,11 @@ from sandctl.errors import EngineError, OutcomeUnknown
 # No UTF-8 text holds this byte, so no text is held back as the possible start of a token.
 _LEAD = b"\xf5"
 _BEGIN = r"""
-token=$1 folder=$2; shift 2
-printf '\365%s' "$token"
-enter() { cd "$folder" 2>/dev/null || { echo "sandctl: $folder: can't enter this folder" >&2; exit 126; }; }
+_sandctl_token=$1 _sandctl_folder=$2; shift 2
+printf '\365%s' "$_sandctl_token"
+enter() {
+  cd "$_sandctl_folder" 2>/dev/null || { echo "sandctl: $_sandctl_folder: can't enter this folder" >&2; exit 126; }
+}
 """
 _WRAPPER = (
     _BEGIN
@@ -29,12 +31,13 @@ _WRAPPER = (
 exec 3>&2 2>/dev/null
 (exec 2>&3 3>&-; enter; exec "$@")
 code=$?
-printf '\365%s %s %s\n' "$token" $code $$
-printf '\365%s %s %s\n' "$token" $code $$ >&3
+printf '\365%s %s %s\n' "$_sandctl_token" $code $$
+printf '\365%s %s %s\n' "$_sandctl_token" $code $$ >&3
 kill -STOP $$
 """
 )
 _TERMINAL_WRAPPER = _BEGIN + 'enter; exec "$@"'
+_DETACH = '$(command -v setsid) "$@" </dev/null >/dev/null 2>&1 &'
 _TRAILER = re.compile(rb" (\d{1,3}) (\d{1,10})\n")
 _LONGEST_TRAILER = 20
 _MOST_BEFORE_START = 64 * 1024
@@ -56,7 +59,8 @@ class PlainCommand:
         self._settled = threading.Lock()
         self._cancelled = False
         guard.tell(f"add {command.marker}", 0)
-        argv = ["sh", "-c", _TERMINAL_WRAPPER if tty else _WRAPPER, "sh", token, command.cwd, *command.argv]
+        program = ["/bin/sh", "-c", _DETACH, "sh", *command.argv] if command.detached else command.argv
+        argv = ["/bin/sh", "-c", _TERMINAL_WRAPPER if tty else _WRAPPER, "sh", token, command.cwd, *program]
         self._process = engine.exec(
             container_id, argv, env={**command.env, MARKER: command.marker}, cwd="/", tty=tty
         )

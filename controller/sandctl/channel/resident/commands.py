@@ -38,7 +38,7 @@ left_open: list[IO[bytes]] = []
 def _start(request: Request, argv: list[str]) -> subprocess.Popen[bytes]:
     env = {**_ENVIRONMENT, "PWD": request["cwd"], **request["env"], wire.MARKER: request["marker"]}
     stdin = subprocess.PIPE if request["stdin"] else subprocess.DEVNULL
-    pipe = subprocess.PIPE
+    pipe = subprocess.DEVNULL if request["detach"] else subprocess.PIPE
     try:
         return subprocess.Popen(
             argv, 0, None, stdin, pipe, pipe, cwd=request["cwd"], env=env, start_new_session=True
@@ -57,6 +57,8 @@ def run(call: Call, request: Request) -> Task:
         name = error.filename or request["argv"][0]
         call.send(wire.STDERR, f"sandctl: {name}: {error.strerror}\n".encode(errors="replace"))
         return {"code": 127 if error.errno == errno.ENOENT and name != request["cwd"] else 126}
+    if request["detach"]:
+        return {"code": 0}
     assert process.stdout is not None
     assert process.stderr is not None
     outputs = {

@@ -13,6 +13,7 @@ import requests
 from sandctl.engine.docker.client import Client, Refused
 from sandctl.engine.protocol import STDOUT, Event
 from sandctl.errors import EngineUnavailable
+from sandctl.forking import keep_from_children
 
 _HEADER = struct.Struct(">BxxxI")
 _CHUNK = 256 * 1024
@@ -28,6 +29,8 @@ def _take_over(client: Client, response: requests.Response) -> tuple[Any, Any]:
     raw = client.api._get_raw_response_socket(response)
     connection = getattr(raw, "_sock", raw)
     connection.settimeout(None)
+    if isinstance(connection, socket.socket):
+        keep_from_children(connection)
     return connection, response.raw._fp.fp  # type: ignore[union-attr]
 
 

@@ -1,0 +1,51 @@
+"""A manager's Python tools."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from sandctl.errors import InvalidArgument
+from sandctl.ipc.control import ask_watcher, watcher_status
+from sandctl.reconcile.context import Context
+
+if TYPE_CHECKING:
+    import asyncio
+
+
+class Registrar:
+    def __init__(self, context: Context) -> None:
+        self.loop: asyncio.AbstractEventLoop | None = None
+        self._context = context
+        self._registered = context.sockets.registered
+        self._checked: object = None
+
+    def register(
+        self, function: Callable[..., Any], name: str | None, description: str | None, timeout: float | None
+    ) -> None:
+        from sandctl.ipc.tools.python_tools import PythonTool
+
+        if not callable(function):
+            raise InvalidArgument("a tool is a function; to name it, write @manager.tool(name=...)")
+        tool = PythonTool(function, name, description, timeout, lambda: self.loop)
+        if (
+            tool.name in self._registered.tools
+            or tool.name in self._context.state.applied.current().policy.host_tools
+        ):
+            raise InvalidArgument(f"there is already a tool {tool.name}; pass another name=")
+        self._registered.tools[tool.name] = tool
+        self._registered.version += 1
+        self._context.sockets.tidy()
+
+    def check_watcher(self) -> None:
+        """Warns, once for each watcher, where sandboxes can't reach this process's tools."""
+        status = watcher_status(self._context.state) if self._registered.tools else None
+        if not status or self._checked == (checking := (status.get("pid"), self._registered.version)):
+            return
+        self._checked = checking
+        reply = ask_watcher(self._context.state, {"op": "tools"})
+        if reply and (lacking := sorted(set(self._registered.tools) - set(reply["tools"]))):
+            self._context.reporter.warning(
+                "the watcher lacks this manager's tools, so no sandbox can call them",
+                tools=", ".join(lacking),
+                watcher=status.get("pid"),
+                fix="register the same tools in every process, and run no separate `sandctl watch`",
+            )

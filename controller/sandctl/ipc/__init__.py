@@ -1,0 +1,1 @@
+"""Sockets: those of each sandbox, and the one by which other processes reach the watcher."""

@@ -1,0 +1,77 @@
+"""One sandbox as its sockets see it: who it is, what it may do, and how much it is using."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from sandctl.ledger.events import EventKind
+from sandctl.ledger.state import State
+from sandctl_policy.targets import Target
+
+_USE_NOTED_FOR = 0.1
+_FLOOD_NOTED_FOR = 1.0
+
+
+@dataclass
+class Quota:
+    used: int = 0
+
+    def take(self, amount: int, most: int) -> bool:
+        if self.used + amount > most:
+            return False
+        self.used += amount
+        return True
+
+    def give(self, amount: int) -> None:
+        self.used -= amount
+
+
+class Gate:
+    def __init__(self, state: State, find_key: Callable[[], str | None], now: Callable[[], float]) -> None:
+        self.connections, self.calls, self.bytes = Quota(), Quota(), Quota()
+        self.followers: set[Callable[[], None]] = set()
+        """Called whenever the policy may have changed."""
+        self._state = state
+        self._find_key = find_key
+        self._now = now
+        self._key: str | None = None
+        self._used_at = self._flooded_at = float("-inf")
+
+    @property
+    def key(self) -> str:
+        self._key = self._key or self._find_key()
+        return self._key or ""
+
+    def target(self) -> Target | None:
+        """None where the policy in force allows no such sandbox."""
+        targets = self._state.applied.current().targets
+        return None if targets.refusal(self.key) else targets.get(self.key)
+
+    def note(
+        self, kind: EventKind, name: str, outcome: str, duration: float | None = None, reason: str = ""
+    ) -> None:
+        self._state.events.add(self._now(), kind, self.key, name, outcome, duration, reason)
+
+    def note_flood(self, kind: EventKind, reason: str) -> None:
+        if time.monotonic() > self._flooded_at + _FLOOD_NOTED_FOR:
+            self._flooded_at = time.monotonic()
+            self.note(kind, "", "refused", reason=reason)
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """The sandbox counts as busy, and then as just used."""
+        container_id = self._state.ledger.container_of(self.key)
+        lease = self._state.locks.lease(container_id) if container_id else None
+        try:
+            if lease:
+                lease.acquire(shared=True, wait=False)
+            yield
+        finally:
+            try:
+                if time.monotonic() > self._used_at + _USE_NOTED_FOR:
+                    self._used_at = time.monotonic()
+                    self._state.ledger.change(self.key, last_used=self._now())
+            finally:
+                if lease:
+                    lease.release()

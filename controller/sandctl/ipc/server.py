@@ -1,0 +1,215 @@
+"""The sandboxes' listeners, and the one event loop that serves them all."""
+
+import asyncio
+import importlib
+import json
+import os
+import socket
+import threading
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from sandctl.forking import keep_from_children
+from sandctl.ipc.folder import MCP_SOCKET
+from sandctl.ipc.gate import Gate
+from sandctl.ipc.inside.bridge import TOO_MANY
+from sandctl.ipc.sockets import Registered
+from sandctl.ledger import sockets
+from sandctl.ledger.disk import remove_file
+from sandctl.ledger.state import State
+from sandctl.reporting import Reporter
+
+if TYPE_CHECKING:
+    from sandctl.ipc.tools.toolbox import Toolbox
+
+MOST_CONNECTIONS = 32
+_CLOSING_PATIENCE = 10.0
+# Changes made by another process announce themselves to nobody.
+_FOLLOW_EVERY = 0.5
+_CROWDED = {
+    "code": TOO_MANY,
+    "message": f"this sandbox already has {MOST_CONNECTIONS} connections; close one",
+}
+
+
+def _identity(path: str) -> tuple[int, int] | None:
+    with suppress(OSError):
+        return (found := os.stat(path)).st_ino, found.st_mtime_ns
+    return None
+
+
+class _Listener:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        # Open to all, since the container's user may be anyone. A closed folder above keeps the host's users out.
+        self.socket = sockets.listen(path, 0o666)
+        self.socket.setblocking(False)
+        self._identity = _identity(path)
+
+    @property
+    def in_place(self) -> bool:
+        return _identity(self.path) == self._identity
+
+
+class Server:
+    def __init__(
+        self, state: State, reporter: Reporter, registered: Registered, now: Callable[[], float]
+    ) -> None:
+        self._state = state
+        self._reporter = reporter
+        self._registered = registered
+        self._now = now
+        self._lock = threading.Lock()
+        self._listeners: dict[str, list[_Listener]] = {}
+        self._gates: dict[str, Gate] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._toolbox: Toolbox | None = None
+        self._following: asyncio.TimerHandle | None = None
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="sandctl-sockets", daemon=True)
+        self._thread.start()
+
+    def serves(self, folder: str) -> bool:
+        listeners = self._listeners.get(folder)
+        return listeners is not None and all(listener.in_place for listener in listeners)
+
+    def serve(self, folder: str) -> None:
+        """Takes over from whoever listens there. Connections that are open stay with them."""
+        slot = os.path.basename(folder)
+        with self._lock:
+            self._withdraw(folder)
+            # The socket is the identity: nothing that a client says decides whose it is.
+            gate = self._gates.setdefault(folder, Gate(self._state, lambda: self._key_of(slot), self._now))
+            self._listeners[folder] = []
+            for name, handle in {MCP_SOCKET: self._mcp}.items():
+                self._listeners[folder].append(listener := _Listener(os.path.join(folder, name)))
+                self._loop.call_soon_threadsafe(self._listen, listener.socket, gate, handle)
+
+    def _key_of(self, slot: str) -> str | None:
+        claim = self._state.slots.find(slot)
+        return claim.key if claim else None
+
+    def _listen(
+        self,
+        listener: socket.socket,
+        gate: Gate,
+        handle: Callable[[socket.socket, Gate], Coroutine[Any, Any, None]],
+    ) -> None:
+        def accept() -> None:
+            try:
+                connection, _ = listener.accept()
+            except (BlockingIOError, ConnectionError):
+                return
+            except OSError as error:  # out of descriptors, most likely; it would be retried without pause
+                self._reporter.warning("can't accept a connection", error=error.strerror)
+                self._loop.remove_reader(listener)
+                self._loop.call_later(1, self._listen, listener, gate, handle)
+                return
+            connection.setblocking(False)
+            keep_from_children(connection)
+            self._start(self._guarded(connection, handle(connection, gate)))
+
+        if listener.fileno() >= 0:
+            self._loop.add_reader(listener, accept)
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.add(task := self._loop.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        if self._following is None:
+            self._following = self._loop.call_later(_FOLLOW_EVERY, self._follow)
+
+    async def _guarded(self, connection: socket.socket, work: Coroutine[Any, Any, None]) -> None:
+        with connection:
+            try:
+                await work
+            except* OSError:
+                pass
+            except* Exception as errors:
+                self._reporter.error("a connection failed", error=repr(errors.exceptions[0]))
+
+    async def _mcp(self, connection: socket.socket, gate: Gate) -> None:
+        if not gate.connections.take(1, MOST_CONNECTIONS):
+            gate.note_flood("tool", "too many connections")
+            connection.send(json.dumps({"jsonrpc": "2.0", "id": None, "error": _CROWDED}).encode() + b"\n")
+            return
+        try:
+            # A probe says nothing, and must not cost the SDK's import.
+            if first := await self._loop.sock_recv(connection, 65536):
+                toolbox = await self._tools()
+                from sandctl.ipc.session import Session
+
+                await Session(connection, gate, toolbox).run(first)
+        finally:
+            gate.connections.give(1)
+
+    async def _tools(self) -> "Toolbox":
+        if self._toolbox is None:
+            await asyncio.to_thread(importlib.import_module, "sandctl.ipc.session")
+            from sandctl.ipc.tools.toolbox import Toolbox
+
+            self._toolbox = self._toolbox or Toolbox(self._state, self._reporter, self._registered)
+        return self._toolbox
+
+    def serve_own_tools(self, connection: socket.socket, key: str) -> None:
+        """The other direction: only this process's tools, as the sandbox's built-in ones. Returns at the end."""
+
+        async def serve() -> None:
+            (await self._tools()).built_in_only = True
+            gate = self._gates[key] = Gate(self._state, lambda: key, self._now)
+            self._following = self._loop.call_later(_FOLLOW_EVERY, self._follow)
+            await self._guarded(connection, self._mcp(connection, gate))
+
+        connection.setblocking(False)
+        asyncio.run_coroutine_threadsafe(serve(), self._loop).result()
+
+    def _follow(self) -> None:
+        if self._following:
+            self._following.cancel()
+        open_now = [gate for gate in list(self._gates.values()) if gate.followers]
+        busy = open_now or self._tasks or any(gate.connections.used for gate in list(self._gates.values()))
+        self._following = self._loop.call_later(_FOLLOW_EVERY, self._follow) if busy else None
+        with suppress(Exception):  # whatever is wrong with the state, the next call reports it
+            if self._toolbox:
+                self._toolbox.follow()
+            for gate in open_now:
+                for follower in list(gate.followers):
+                    follower()
+
+    def tidy(self) -> None:
+        with self._lock:
+            for folder in [
+                folder for folder in self._listeners if not self.serves(folder) and not os.path.isdir(folder)
+            ]:
+                self._withdraw(folder)
+                del self._gates[folder]
+        self._loop.call_soon_threadsafe(self._follow)
+
+    def _withdraw(self, folder: str) -> None:
+        for listener in self._listeners.pop(folder, []):
+            if listener.in_place:
+                remove_file(listener.path)
+            self._loop.call_soon_threadsafe(self._close_listener, listener.socket)
+
+    def _close_listener(self, listener: socket.socket) -> None:
+        self._loop.remove_reader(listener)
+        listener.close()
+
+    def close(self) -> None:
+        async def wind_down() -> None:
+            if self._toolbox:
+                self._toolbox.close()
+            for task in self._tasks:
+                task.cancel()
+            if others := asyncio.all_tasks() - {asyncio.current_task()}:
+                await asyncio.wait(others, timeout=_CLOSING_PATIENCE)
+
+        with self._lock:
+            for folder in list(self._listeners):
+                self._withdraw(folder)
+        with suppress(TimeoutError):
+            asyncio.run_coroutine_threadsafe(wind_down(), self._loop).result(_CLOSING_PATIENCE + 1)
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join(1)
+        if not self._thread.is_alive():
+            self._loop.close()

@@ -1,0 +1,122 @@
+"""Who serves each sandbox's sockets: the watcher, or with none, a process that is using the sandbox."""
+
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from sandctl.ipc.control import ask_watcher
+from sandctl.ipc.folder import MCP_SOCKET
+from sandctl.ledger import sockets
+from sandctl.ledger.state import State
+from sandctl.reporting import Reporter
+from sandctl_policy.errors import SandctlError
+
+if TYPE_CHECKING:
+    from sandctl.ipc.server import Server
+    from sandctl.ipc.tools.python_tools import PythonTool
+
+_STANDBY_POLL = 0.25
+
+
+@dataclass
+class Registered:
+    """The Python tools of this process. `version` rises with each."""
+
+    tools: "dict[str, PythonTool]"
+    version: int = 0
+
+
+def answers(folder: str) -> bool:
+    try:
+        sockets.connect(os.path.join(folder, MCP_SOCKET), 0).close()
+    except BlockingIOError:
+        pass  # its queue is full, so someone listens
+    except OSError:
+        return False
+    return True
+
+
+class Sockets:
+    def __init__(self, state: State, reporter: Reporter, now: Callable[[], float]) -> None:
+        self.registered = Registered({})
+        self._state = state
+        self._reporter = reporter
+        self._now = now
+        self._leading = False
+        self._lock = threading.RLock()
+        self._server: Server | None = None
+        self._wanted: set[str] = set()
+        self._closed = threading.Event()
+        self._standby = threading.Thread(target=self._stand_by, name="sandctl-sockets-standby", daemon=True)
+
+    @property
+    def server(self) -> "Server":
+        with self._lock:
+            if self._server is None:
+                from sandctl.ipc.server import Server
+
+                self._server = Server(self._state, self._reporter, self.registered, self._now)
+            return self._server
+
+    def lead(self, leading: bool) -> None:
+        self._leading = leading
+
+    def _is_ours(self, folder: str) -> bool:
+        return self._server is not None and self._server.serves(folder)
+
+    def served(self, folder: str) -> bool | None:
+        """None where it is not, and no watcher runs that should."""
+        if self._leading:
+            return self._is_ours(folder)
+        return answers(folder) or (False if self._state.locks.watcher().held_exclusively() else None)
+
+    def serve(self, folder: str, *, or_here: bool = False) -> None:
+        """Has the watcher serve it. With `or_here`, this process does whenever no other does."""
+        with self._lock:
+            if self._closed.is_set() or self._is_ours(folder):
+                return
+            if self._leading:
+                self.server.serve(folder)
+                return
+            if or_here:
+                self._wanted.add(folder)
+                if self._standby.ident is None:
+                    self._standby.start()
+        if (
+            not answers(folder)
+            and ask_watcher(self._state, {"op": "serve", "folder": folder}) is None
+            and or_here
+        ):
+            self._serve_here(folder)
+
+    def _serve_here(self, folder: str) -> None:
+        with self._lock:
+            if not self._closed.is_set():
+                self.server.serve(folder)
+
+    def _stand_by(self) -> None:
+        while not self._closed.wait(_STANDBY_POLL):
+            if self._leading or self._state.locks.watcher().held_exclusively():
+                continue
+            for folder in list(self._wanted):
+                if not os.path.isdir(folder):
+                    self._wanted.discard(folder)
+                    self.tidy()
+                elif not self._is_ours(folder) and not answers(folder):
+                    with suppress(SandctlError, OSError):
+                        self._serve_here(folder)
+
+    def tidy(self) -> None:
+        """Lets go of sockets that were deleted, and has open connections follow the policy."""
+        if self._server is not None:
+            self._server.tidy()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed.set()
+            server, self._server = self._server, None
+        if server is not None:
+            server.close()

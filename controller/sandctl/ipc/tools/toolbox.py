@@ -1,0 +1,171 @@
+"""Every list and every call passes here: authorised by the policy in force, checked, bounded and recorded."""
+
+import asyncio
+import builtins
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from mcp import types
+
+from sandctl.errors import ToolError
+from sandctl.ipc.gate import Gate
+from sandctl.ipc.sockets import Registered
+from sandctl.ipc.tools.caller import Caller
+from sandctl.ipc.tools.host_tools import host_tool
+from sandctl.ipc.tools.tool import Call, Tool, text_result
+from sandctl.ipc.tools.upstream import Upstream
+from sandctl.ledger.state import State
+from sandctl.reporting import Reporter
+from sandctl_policy.access import Verdict, verdict
+from sandctl_policy.policy import Policy
+from sandctl_policy.programs import SEPARATOR
+from sandctl_policy.targets import Target
+from sandctl_policy.units import format_duration
+
+MOST_CALLS = 32
+
+
+class Toolbox:
+    def __init__(self, state: State, reporter: Reporter, registered: Registered) -> None:
+        self.built_in_only = False
+        self._state = state
+        self._reporter = reporter
+        self._registered = registered
+        self._policy: Policy | None = None
+        self._host_tools: dict[str, Tool] = {}
+        self._upstreams: dict[str, Upstream] = {}
+
+    def follow(self) -> Policy:
+        """Catches up with the policy in force. A server whose definition has not changed keeps running."""
+        policy = self._state.applied.current().policy
+        if policy is not self._policy and not self.built_in_only:
+            self._policy = policy
+            self._host_tools = {
+                name: host_tool(found, policy, self._state) for name, found in policy.host_tools.items()
+            }
+            before, self._upstreams = self._upstreams, {}
+            for name, definition in policy.servers.items():
+                fresh = Upstream(definition, policy, self._state, self._reporter)
+                self._upstreams[name] = (
+                    before.pop(name) if name in before and before[name].same_as(fresh) else fresh
+                )
+            for gone in before.values():
+                gone.close()
+        return policy
+
+    def stamp(self, gate: Gate) -> object:
+        """Differs whenever the sandbox's list may."""
+        versions = [upstream.version for upstream in self._upstreams.values()]
+        return self.follow(), self._registered.version, versions, self._state.narrowing.of(gate.key)
+
+    def _servers(self, target: Target | None) -> builtins.list[Upstream]:
+        offered = (
+            found.name for found in (target.offered if target else ()) if found.section == "mcpServers"
+        )
+        return [self._upstreams[name] for name in offered if name in self._upstreams]
+
+    def _all(self, target: Target | None) -> dict[str, Tool]:
+        tools = {name: tool for server in self._servers(target) for name, tool in server.tools.items()}
+        return (
+            tools
+            | {name: found.tool for name, found in self._registered.tools.copy().items()}
+            | self._host_tools
+        )
+
+    def known(self, gate: Gate) -> builtins.list[types.Tool]:
+        self.follow()
+        target, narrowed = gate.target(), self._state.narrowing.of(gate.key)
+        return [
+            tool.listing
+            for name, tool in sorted(self._all(target).items())
+            if target and verdict(target.agents, name, tool.kind, narrowed).allowed
+        ]
+
+    async def list(self, gate: Gate) -> builtins.list[types.Tool]:
+        self.follow()
+        await asyncio.gather(*(server.started() for server in self._servers(gate.target())))
+        return self.known(gate)
+
+    def _authorise(self, gate: Gate, name: str) -> tuple[Tool | None, Verdict | None]:
+        self.follow()
+        target = gate.target()
+        tool = self._all(target).get(name)
+        if target is None:
+            return None, None
+        return tool, verdict(
+            target.agents, name, tool.kind if tool else "file", self._state.narrowing.of(gate.key)
+        )
+
+    async def call(self, gate: Gate, name: str, arguments: dict[str, Any]) -> types.CallToolResult:
+        name, began = name[:256], time.monotonic()
+        if not gate.calls.take(1, MOST_CALLS):
+            gate.note("tool", name, "refused", reason="too many calls at once")
+            return text_result(
+                f"this sandbox already has {MOST_CALLS} calls running; wait for one to end", failed=True
+            )
+        outcome, reason = "cancelled", ""
+        try:
+            result, outcome, reason = await self._call(gate, name, arguments)
+            return result
+        finally:
+            gate.calls.give(1)
+            gate.note("tool", name, outcome, time.monotonic() - began, reason)
+
+    async def _call(
+        self, gate: Gate, name: str, arguments: dict[str, Any]
+    ) -> tuple[types.CallToolResult, str, str]:
+        tool, found = self._authorise(gate, name)
+        if (
+            found
+            and found.allowed
+            and not tool
+            and (server := self._upstreams.get(name.partition(SEPARATOR)[0]))
+        ):
+            await server.started()
+            tool, found = self._authorise(gate, name)
+        if tool is None or found is None or not found.allowed:
+            # One answer for both, so that a sandbox can't learn what exists for others.
+            refusal = (
+                f"this sandbox has no tool {name!r}; on the host, `sandctl explain --tool NAME` says why"
+            )
+            return (
+                text_result(refusal, failed=True),
+                "refused",
+                found.reason if tool and found else "there is no such tool",
+            )
+        deadline = asyncio.timeout(tool.timeout)
+        try:
+            if fault := tool.fault_in(arguments):
+                return text_result(fault, failed=True), "refused", "its arguments don't match its schema"
+            with gate.working():
+                async with deadline:
+                    result = await tool.run(Call(Caller.of(gate.key), arguments, lambda: self._hold(gate)))
+        except ToolError as error:
+            return text_result(self.follow().redact(str(error)), failed=True), "error", ""
+        except Exception as error:
+            if deadline.expired():
+                return (
+                    text_result(f"{name} timed out after {format_duration(tool.timeout or 0)}", failed=True),
+                    "timeout",
+                    "",
+                )
+            # Its text may hold anything of the host's, so only the log gets it.
+            details = self.follow().redact(traceback.format_exc())
+            self._reporter.error("a tool failed", sandbox=gate.key, tool=name, error=details)
+            return (
+                text_result(f"{name} failed with {type(error).__name__}", failed=True),
+                "error",
+                type(error).__name__,
+            )
+        return result, "error" if result.is_error else "ok", ""
+
+    @staticmethod
+    def _hold(gate: Gate) -> Callable[[], None]:
+        gate.calls.used += 1
+        return lambda: gate.calls.give(1)
+
+    def close(self) -> None:
+        for upstream in self._upstreams.values():
+            upstream.close()
