@@ -11,7 +11,7 @@ import docker
 
 from bench import Results
 
-SUITES = ("reaction", "channel", "tools")
+SUITES = ("reaction", "channel", "tools", "egress")
 
 
 def main() -> None:

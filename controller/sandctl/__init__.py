@@ -20,6 +20,7 @@ from sandctl.errors import (
     ManagerClosed,
     NotAFolder,
     OutcomeUnknown,
+    PortUnavailable,
     ProcessNotFound,
     ProtocolError,
     SandboxBusy,
@@ -34,8 +35,17 @@ from sandctl.errors import (
 from sandctl_policy.errors import InvalidSelection, NotSandboxed, PolicyError, SandctlError
 
 if TYPE_CHECKING:
-    from sandctl.api.asynchronous import AsyncProcess, AsyncSandbox, AsyncSandboxManager, AsyncStream
+    from sandctl.api.asynchronous import (
+        AsyncBrowser,
+        AsyncForward,
+        AsyncProcess,
+        AsyncSandbox,
+        AsyncSandboxManager,
+        AsyncStream,
+    )
     from sandctl.api.background import Process
+    from sandctl.api.browsing import Browser
+    from sandctl.api.forwarding import Forward
     from sandctl.api.manager import SandboxManager
     from sandctl.api.output import ExecResult, Output, Stream
     from sandctl.api.sandbox import Sandbox
@@ -44,8 +54,17 @@ if TYPE_CHECKING:
     from sandctl.reconcile.listing import SandboxInfo
 
 _HOMES = {
-    "api.asynchronous": ("AsyncProcess", "AsyncSandbox", "AsyncSandboxManager", "AsyncStream"),
+    "api.asynchronous": (
+        "AsyncBrowser",
+        "AsyncForward",
+        "AsyncProcess",
+        "AsyncSandbox",
+        "AsyncSandboxManager",
+        "AsyncStream",
+    ),
     "api.background": ("Process",),
+    "api.browsing": ("Browser",),
+    "api.forwarding": ("Forward",),
     "api.manager": ("SandboxManager",),
     "api.output": ("ExecResult", "Output", "Stream"),
     "api.sandbox": ("Sandbox",),
@@ -55,10 +74,13 @@ _HOMES = {
 }
 
 __all__ = [
+    "AsyncBrowser",
+    "AsyncForward",
     "AsyncProcess",
     "AsyncSandbox",
     "AsyncSandboxManager",
     "AsyncStream",
+    "Browser",
     "Caller",
     "EngineError",
     "EngineUnavailable",
@@ -69,6 +91,7 @@ __all__ = [
     "FileInfo",
     "FileMissing",
     "FileTooLarge",
+    "Forward",
     "ImageError",
     "InvalidArgument",
     "InvalidSelection",
@@ -79,6 +102,7 @@ __all__ = [
     "OutcomeUnknown",
     "Output",
     "PolicyError",
+    "PortUnavailable",
     "Process",
     "ProcessNotFound",
     "ProtocolError",

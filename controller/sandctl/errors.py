@@ -67,6 +67,10 @@ class ManagerClosed(SandctlError):
     """The manager was closed, or was opened in another process."""
 
 
+class PortUnavailable(SandctlError):
+    """The host's port is taken, or nothing listens on the sandbox's."""
+
+
 class ToolError(SandctlError):
     """Raise it in a tool to fail the call. Its text goes to the agent; any other error's stays in the log."""
 

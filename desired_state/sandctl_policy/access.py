@@ -72,6 +72,6 @@ def may_use_server(agents: Sequence[Agent], server: str) -> bool:
 def kind_of(policy: Policy, tool: str) -> Kind:
     """For `explain`, which can't see a program's functions, and takes any other name for one."""
     server = tool.partition(SEPARATOR)[0] if SEPARATOR in tool else None
-    if tool_name(tool) in map(tool_name, policy.host_tools) or server in policy.servers:
+    if tool in policy.host_tools or policy.root.get("mcpServers", server or ""):
         return "file"
     return "built-in" if ToolPolicy.is_built_in(tool) else "python"

@@ -1,9 +1,11 @@
 """Names what differs between two sets of fields, and whether each difference gives or takes access."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+from sandctl_policy.identity import is_browser, owner_of
 from sandctl_policy.spec import Fields
 from sandctl_policy.targets import ACCESS_ORDER
 from sandctl_policy.tree import Unresolved
@@ -68,6 +70,7 @@ _RULES: dict[str, Rule] = {
     "workspaceAccess": _ranked(ACCESS_ORDER, 2),
     "tools.allow": _grant,
     "tools.deny": _restriction,
+    "egress.allow": _grant,
     "docker.apparmorProfile": _ranked({None: 1, "unconfined": 2}, 0),
     "docker.binds": lambda old, new: "revokes" if new is None or (old and new.endswith(":ro")) else "widens",
     "docker.capDrop": _restriction,
@@ -117,7 +120,7 @@ def _entry_pairs(field: str, old: list[str], new: list[str]) -> list[tuple[Any, 
     if not gone and not added:
         return [(", ".join(old), ", ".join(new))]
     # An entry for everything covers the others: they are neither gained nor lost beside it.
-    everything = "ALL" if field == "docker.capDrop" else "*"
+    everything = "ALL" if field == "docker.capDrop" else "*" if field.startswith("tools.") else None
     gone, added = [] if everything in added else gone, [] if everything in gone else added
     pairs: list[tuple[Any, Any]] = []
     for entry in gone:
@@ -145,3 +148,24 @@ def compare(old: Fields, new: Fields, *, forces_recreate: bool = False) -> list[
             if access == "revokes" and _is_move(field, was, now):
                 changes.append(replace(changes[-1], access="widens"))
     return changes
+
+
+def action_json(
+    verb: str, resource: str, key: str, reason: str, changes: Iterable[Change], busy: bool = False
+) -> dict[str, Any]:
+    """One action of a plan or a diff. A browser goes by its sandbox's key, and its own keys' names."""
+    listed = [change.to_json() for change in changes]
+    if is_browser(key):
+        resource = "browser" if resource == "sandbox" else f"browser {resource}"
+        for change in listed:
+            change["field"] = re.sub(
+                r"^docker\.(?=(image|containerPrefix|binds)$)", "browser.", change["field"]
+            )
+    return {
+        "action": verb,
+        "resource": resource,
+        "key": owner_of(key),
+        "reason": reason,
+        "busy": busy,
+        "changes": listed,
+    }

@@ -12,7 +12,7 @@ from sandctl_policy.policy import EMPTY, Agent, Policy
 from sandctl_policy.refusals import host_mounts
 from sandctl_policy.sessions import find_session, scoped_key
 from sandctl_policy.settings import OWN_WHEN_SHARED
-from sandctl_policy.spec import AGENT_WORKSPACE, HOME, SOCKETS, Mount
+from sandctl_policy.spec import AGENT_WORKSPACE, BROWSER_PORTS, HOME, PROXY_PORT, SOCKETS, Mount
 from sandctl_policy.targets import Targets
 from sandctl_policy.tree import Node, Unresolved
 from sandctl_policy.units import format_size
@@ -31,8 +31,30 @@ def contradictions(policy: Policy) -> list[Fault]:
         if isinstance(memory, int) and isinstance(swap, int) and 0 < swap < memory:
             message = f"counts memory too, so it must be at least docker.memory ({format_size(memory)})"
             faults.append(Fault(agent.settings.source("docker.memorySwap"), message))
-        faults += [*_mount_clashes(agent), *_bad_sessions(policy, agent)]
+        faults += [*_mount_clashes(agent), *_bad_sessions(policy, agent), *_network_clashes(agent)]
     return faults
+
+
+def _network_clashes(agent: Agent) -> Iterator[Fault]:
+    settings = agent.settings
+    for key in ("docker.network", "browser.network") if settings["browser.enabled"] else ("docker.network",):
+        if (
+            settings["egress.allow"]
+            and settings[key] not in ("none", None)
+            and not isinstance(settings[key], Unresolved)
+        ):
+            yield Fault(
+                settings.source("egress.allow"),
+                f"could be bypassed, since {key} is {settings[key]} for agent {agent.id} ({settings.source(key)}); "
+                "set that to none, or give the agent `egress: {allow: []}`",
+            )
+    taken = {PROXY_PORT: "sandctl's proxy"}
+    for key in sorted(BROWSER_PORTS, key=lambda key: settings.source(key).key is not None):
+        if settings[key] in taken:
+            yield Fault(
+                settings.source(key), f"is already the port of {taken[settings[key]]}; choose another"
+            )
+        taken[settings[key]] = key
 
 
 def _own_mounts(agent: Agent) -> dict[str, str]:
@@ -49,6 +71,9 @@ def _mount_clashes(agent: Agent) -> Iterator[Fault]:
     binds = {node.value: node for node in nodes["docker.binds"].value}
     mounts = [(workdir.value, workdir), *((Mount.parse(text).target, node) for text, node in binds.items())]
     yield from _clashes(mounts, _own_mounts(agent))
+    binds = {node.value: node for node in nodes["browser.binds"].value}
+    mounts = [(workdir.value, workdir), *((Mount.parse(text).target, node) for text, node in binds.items())]
+    yield from _clashes(mounts, {HOME: "the browser's home"}) if binds else ()
     # A mount takes the place of a tmpfs, so those clash only with one another.
     tmpfs = {node.value: node for node in nodes["docker.tmpfs"].value}
     yield from _clashes([(text.split(":")[0], node) for text, node in tmpfs.items()], {})
@@ -123,6 +148,11 @@ def _without_effect(policy: Policy, agent: Agent) -> Iterator[Fault]:
             )
         elif not find_session(policy, agent.id, node.value).sandboxed:
             yield Fault(node.source, "the main session has no sandbox under mode non-main")
+    if settings["browser.enabled"] and not (browser := verdict([agent], "browser", "built-in")).allowed:
+        message = (
+            f"agent {agent.id} gets no browser, since that tool is denied: {browser.reason}; {browser.fix}"
+        )
+        yield Fault(settings.source("browser.enabled"), message)
     mounted = {*_own_mounts(agent), settings["docker.workdir"]}
     mounted |= {Mount.parse(bind).target for bind in settings["docker.binds"]}
     for node in settings.nodes["docker.tmpfs"].value:

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from sandctl_policy.changes import Change, compare
-from sandctl_policy.identity import Key
+from sandctl_policy.changes import Change, action_json, compare
+from sandctl_policy.identity import Key, browser_key, owner_of
 from sandctl_policy.load import Loader
 from sandctl_policy.paths import within
 from sandctl_policy.policy import Agent, Policy
@@ -65,26 +65,26 @@ def diff(old: Policy, new: Policy) -> list[dict[str, Any]]:
     before, after = Targets(old), Targets(new)
     actions = []
     if changes := compare(*_controller_fields(old, new)):
-        actions.append(_action("update", "controller", "controller", "", changes))
+        actions.append(action_json("update", "controller", "controller", "", changes))
     for name, agent in new.agents.items():
         changes = compare(_agent_fields(old.agent_or_defaults(name)), _agent_fields(agent))
         if name not in old.agents:
             # Its sandbox is listed below. That it has none, or is less confined than the rest, would not be.
             changes = [change for change in changes if change.access == "widens"]
         if changes:
-            actions.append(_action("update", "agent", name, "", changes))
+            actions.append(action_json("update", "agent", name, "", changes))
     keys_before, keys_after = dict(_sandboxes(before)), dict(_sandboxes(after))
     for key in {**keys_after, **keys_before}:
         if key not in keys_after:
             reason = after.refusal(key) or "no longer declared"
-            actions.append(_action("prune", "sandbox", key, f"{reason}; workspace kept", []))
+            actions.append(action_json("prune", "sandbox", key, f"{reason}; workspace kept", []))
         elif key not in keys_before:
-            source = after.declared.get(key)
+            source = after.declared.get(owner_of(key))
             reason = f"declared at {source}" if source else "on first use"
-            actions.append(_action("create", "sandbox", key, reason, grants(keys_after[key])))
+            actions.append(action_json("create", "sandbox", key, reason, grants(keys_after[key])))
         elif changes := _sandbox_changes(keys_before[key], keys_after[key]):
             verb = "recreate" if any(change.forces_recreate for change in changes) else "update"
-            actions.append(_action(verb, "sandbox", key, "", changes))
+            actions.append(action_json(verb, "sandbox", key, "", changes))
     return actions
 
 
@@ -96,27 +96,19 @@ def grants(target: Target) -> list[Change]:
         "docker.readOnlyRoot": True,
         "docker.capDrop": ["ALL"],
     }
-    return [change for change in compare(built_in, target.spec.fields("")) if change.access == "widens"]
-
-
-def _action(verb: str, resource: str, key: str, reason: str, changes: list[Change]) -> dict[str, Any]:
-    listed = [change.to_json() for change in changes]
-    return {
-        "action": verb,
-        "resource": resource,
-        "key": key,
-        "reason": reason,
-        "busy": False,
-        "changes": listed,
-    }
+    fields = target.spec.fields("") | {"egress.allow": target.settings["egress.allow"]}
+    return [change for change in compare(built_in, fields) if change.access == "widens"]
 
 
 def _sandboxes(targets: Targets) -> Iterator[tuple[str, Target]]:
-    for key in targets.declared:
-        yield key, targets.get(key)
+    found = {key: targets.get(key) for key in targets.declared}
     for agent in targets.policy.agents.values():
         if agent.sandboxed and agent.settings["scope"] == "session":
-            yield str(Key(agent.id, _ANY_SESSION)), targets.of_agent(agent)
+            found[str(Key(agent.id, _ANY_SESSION))] = targets.of_agent(agent)
+    for key, target in found.items():
+        yield key, target
+        if target.browser:
+            yield browser_key(key), target.browser
 
 
 def _sandbox_changes(old: Target, new: Target) -> list[Change]:

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from sandctl_policy.access import kind_of, verdict
+from sandctl_policy.access import Verdict, kind_of, verdict
 from sandctl_policy.changes import shown
 from sandctl_policy.identity import Key
 from sandctl_policy.policy import EMPTY, Agent, Policy
+from sandctl_policy.programs import SEPARATOR
 from sandctl_policy.sessions import Session, find_session, scoped_key
 from sandctl_policy.targets import Target, Targets
 from sandctl_policy.tools import Choice
@@ -75,6 +76,9 @@ def explain(
 def _tool(policy: Policy, target: Target, name: str, narrowed: list[str] | None) -> dict[str, Any]:
     kind = kind_of(policy, name)
     found = verdict(target.agents, name, kind, narrowed)
+    disabled = policy.root.get("mcpServers", name.partition(SEPARATOR)[0], "disabled")
+    if kind == "file" and disabled and disabled.value:
+        found = Verdict(False, "its server is disabled", disabled.source, f"remove {disabled.source.key}")
     return {
         "name": name,
         "kind": kind,

@@ -8,6 +8,7 @@ from urllib.parse import quote, unquote
 from sandctl_policy.errors import InvalidSelection
 
 LONGEST_ID = 1024
+_BROWSER = "browser:"
 _LONGEST_NAME = 63
 _DIGEST_LENGTH = 12
 
@@ -63,6 +64,20 @@ class Key:
         return None
 
 
+def browser_key(key: str) -> str:
+    """A sandbox's browser is kept like a sandbox, under a key of its own that users never see."""
+    return _BROWSER + key
+
+
+def is_browser(key: str) -> bool:
+    return key.startswith(_BROWSER)
+
+
+def owner_of(key: str) -> str:
+    """For a sandbox, itself."""
+    return key.removeprefix(_BROWSER)
+
+
 def slot_name(instance_id: str, key: str) -> str:
     """Safe as a folder name anywhere. Only the digest tells keys apart; the slug is for people."""
     digest = hashlib.sha256(f"{instance_id}\n{key}".encode()).hexdigest()[: _DIGEST_LENGTH * 2]
@@ -71,6 +86,6 @@ def slot_name(instance_id: str, key: str) -> str:
 
 
 def container_name(prefix: str, slot: str) -> str:
-    slug, _, digest = slot.rpartition("-")
+    slug, _, digest = slot.removeprefix("browser-").rpartition("-")
     tail = digest[:_DIGEST_LENGTH]
     return f"{prefix}{slug[: _LONGEST_NAME - len(prefix) - len(tail) - 1].rstrip('-')}-{tail}"

@@ -13,12 +13,13 @@ from sandctl_policy.programs import LARGEST_SCRIPT, program_faults
 from sandctl_policy.reading.files import Files
 from sandctl_policy.reading.includes import Includer, tree_of
 from sandctl_policy.reading.variables import Variables
-from sandctl_policy.refusals import refusals
+from sandctl_policy.refusals import MountRules, refusals
 from sandctl_policy.schema.check import Checker, folder_of
 from sandctl_policy.schema.keys import POLICY
 from sandctl_policy.schema.parts import Schema
 from sandctl_policy.settings import Settings
 from sandctl_policy.tree import Node, Source, Unresolved, merge
+from sandctl_policy.trust import Approvals
 
 Origin = str | Mapping[str, Any]
 """An absolute path, or the policy itself as Python values."""
@@ -62,9 +63,8 @@ class Loader:
         faults = checker.faults + self._read_profiles(policy) + contradictions(policy)
         # A key that was left out for its own fault would look missing.
         faults += [] if checker.faults else program_faults(policy.host_tools, policy.servers)
-        for script in policy.scripts:
-            self.files.keep(script, LARGEST_SCRIPT)
         try:
+            self._keep_scripts(policy)
             faults += refusals(policy, self._environ)
         except PolicyError as error:  # a profile that is not text
             faults += error.faults
@@ -110,6 +110,19 @@ class Loader:
         if checked is None:
             raise PolicyError(checker.faults)
         return checked, checker, variables
+
+    def _keep_scripts(self, policy: Policy) -> None:
+        """They too are watched and approved with the policy. Other files only where its sandboxes can write them."""
+        mounts = MountRules(policy, None).mounts if policy.programs else []
+        writable = Approvals(
+            frozenset(os.path.realpath(found.mount.source) for found in mounts if found.mount.writable)
+        )
+        for program in policy.programs:
+            for index, path in program.files():
+                if writable.exposure(path) or (
+                    program.is_script(index) and not path.startswith(("/usr/", "/bin/"))
+                ):
+                    self.files.keep(path, LARGEST_SCRIPT)
 
     def _read_profiles(self, policy: Policy) -> list[Fault]:
         """A profile is part of the policy: it is hashed, watched and approved with it."""

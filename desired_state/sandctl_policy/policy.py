@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from sandctl_policy.errors import Fault
-from sandctl_policy.programs import Definition, definitions
+from sandctl_policy.programs import Definition, Program, definitions
 from sandctl_policy.schema.keys import CONTROLLER
 from sandctl_policy.settings import Settings, sandbox_settings, section_settings
 from sandctl_policy.tools import ToolPolicy, tool_policy
@@ -70,11 +70,11 @@ class Policy:
     def servers(self) -> dict[str, Definition]:
         return definitions(self.root, "mcpServers")
 
-    @cached_property
-    def scripts(self) -> list[str]:
-        """The files that those run. They are part of the policy: watched and approved with it."""
-        defined = (*self.host_tools.values(), *self.servers.values())
-        return [path for definition in defined if definition.program for path in definition.program.scripts()]
+    @property
+    def programs(self) -> list[Program]:
+        return [
+            found.program for found in (*self.host_tools.values(), *self.servers.values()) if found.program
+        ]
 
     @cached_property
     def default_agent(self) -> Agent:
@@ -108,14 +108,7 @@ class Policy:
             given = agent.settings.nodes["docker.env"].value.values()
             marked |= {node.value for node in given if node.source.key}
         for definition in (*self.host_tools.values(), *self.servers.values()):
-            values = definition.settings.nodes
-            marked |= {
-                node.value
-                for key in ("env", "headers")
-                if key in values
-                for node in values[key].value.values()
-            }
-            marked |= {values["url"].value or ""} if "url" in values else set()
+            marked |= definition.secrets
         return sorted((value for value in marked if len(value) >= _SHORTEST_SECRET), key=len, reverse=True)
 
     def _is_shown(self, variable: str) -> bool:

@@ -1,21 +1,36 @@
 """The host tools and MCP servers that a policy defines, and the files that their commands run."""
 
 import json
-import os
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from sandctl_policy.errors import Fault
-from sandctl_policy.paths import absolute, within
+from sandctl_policy.paths import absolute
 from sandctl_policy.schema.tool_keys import HOST_TOOLS, MCP_SERVERS
 from sandctl_policy.settings import Settings, section_settings
 from sandctl_policy.tree import Node, Source, Unresolved
 
 SEPARATOR = "__"
+OPT_OUT = "dangerouslyUseSandboxFiles"
 LARGEST_SCRIPT = 1024 * 1024
-_SCRIPT_ENDINGS = ".sh .bash .zsh .py .pyz .js .mjs .cjs .ts .mts .rb .pl .php .lua .awk .jar .env .mk"
-_SYSTEM = ("/usr", "/bin", "/sbin")
+_SCRIPT_ENDINGS = (
+    ".sh",
+    ".bash",
+    ".py",
+    ".js",
+    ".mjs",
+    ".cjs",
+    ".ts",
+    ".rb",
+    ".pl",
+    ".php",
+    ".lua",
+    ".awk",
+    ".jar",
+)
+_PATH_STARTS = ("/", "./", "../", "~/")
 
 
 @dataclass(frozen=True)
@@ -26,6 +41,7 @@ class Program:
     env: Mapping[str, str] = field(repr=False)
     folder: str
     placed: bool
+    uses_sandbox_files: bool
 
     def path_of(self, index: int) -> str | None:
         """What an argument would name, were it a path. A program with no slash is looked up in PATH instead."""
@@ -39,16 +55,21 @@ class Program:
             return None
         return absolute(word, self.folder)
 
-    def scripts(self) -> Iterator[str]:
-        """Files that may be code. One that is missing counts too, since it could be planted."""
+    def is_script(self, index: int) -> bool:
+        """By the policy's text alone: what is on disk may be a sandbox's to decide."""
+        word = self.argv[index]
+        return index == 0 or (
+            word.lower().endswith(_SCRIPT_ENDINGS) and (" " not in word or word.startswith(_PATH_STARTS))
+        )
+
+    def files(self) -> Iterator[tuple[int, str]]:
+        """The arguments that name a file which could be code, with their paths."""
         for index, word in enumerate(self.argv):
-            path = self.path_of(index)
-            if path is None or any(within(path, folder) for folder in _SYSTEM) or len(word) > 255:
-                continue
-            ending, exists = os.path.splitext(path)[1].lower(), os.path.isfile(path)
-            named_so = ending in _SCRIPT_ENDINGS.split() and (exists or " " not in word)
-            if index == 0 or named_so or (exists and (not ending or os.access(path, os.X_OK))):
-                yield path
+            may_be_code = self.is_script(index) or (
+                word.startswith(_PATH_STARTS) and not self.uses_sandbox_files
+            )
+            if may_be_code and (path := self.path_of(index)):
+                yield index, path
 
 
 @dataclass(frozen=True)
@@ -70,6 +91,22 @@ class Definition:
         )
 
     @property
+    def secrets(self) -> set[str]:
+        """Its credentials, also as a program would print them: without `Bearer ` or `--key=`."""
+        plain = {key: self.settings[key] for key in self.settings.nodes}
+        values = {*plain["env"].values(), *plain.get("headers", {}).values(), plain.get("url") or ""}
+        flags = (
+            word
+            for word in (self.program.argv if self.program else ())
+            if re.match(r"(?i)-.*(key|token|secret|pass).*=", word)
+        )
+        return (
+            values
+            | {value.rpartition(" ")[2] for value in values}
+            | {flag.partition("=")[2] for flag in flags}
+        )
+
+    @property
     def input_schema(self) -> dict[str, Any]:
         return {"type": "object", **self.settings["inputSchema"]}
 
@@ -83,7 +120,11 @@ def definitions(root: Node, section: str) -> dict[str, Definition]:
         if section == "mcpServers":
             argv = argv and [argv, *settings["args"]]
         placed = settings.source("cwd").key is not None
-        program = Program(tuple(argv), settings["env"], settings["cwd"], placed) if argv else None
+        program = (
+            Program(tuple(argv), settings["env"], settings["cwd"], placed, settings[OPT_OUT])
+            if argv
+            else None
+        )
         if node.at("disabled") is not True:
             found[name] = Definition(section, name, node.source, settings, program)
     return found

@@ -58,6 +58,7 @@ class MountRules:
             # The binds of an agent that is off are still checked; its workspace is never mounted.
             unmounted = None if agent.sandboxed else target.spec.workspace
             self.mounts += [found for found in host_mounts(target) if found.mount.source != unmounted]
+            self.mounts += host_mounts(target.browser) if target.browser else []
         self._writable = {os.path.realpath(m.mount.source): m for m in self.mounts if m.mount.writable}
         self._engine_socket = _spellings(os.path.abspath(engine_socket)) if engine_socket else set()
         state = [policy.controller["stateDir"], user_state_folder(), *private]
@@ -117,9 +118,12 @@ def refusals(policy: Policy, environ: Mapping[str, str]) -> list[Fault]:
     faults = [fault for found in rules.mounts if (fault := rules.fault(found))]
     for agent in policy.agents.values():
         settings = agent.settings
-        network = settings["docker.network"]
+        networks = {key: settings[key] or "" for key in ("docker.network", "browser.network")}
         unsafe = {
-            "docker.network": network == "host" or network.startswith("container:"),
+            **{
+                key: network == "host" or network.startswith("container:")
+                for key, network in networks.items()
+            },
             "docker.seccompProfile": settings["docker.seccompProfile"] == "unconfined",
             "docker.apparmorProfile": settings["docker.apparmorProfile"] == "unconfined",
         }

@@ -13,7 +13,7 @@ from sandctl_policy.tree import Node, Source
 # All that an agent may set for itself when its sandbox is everyone's.
 OWN_WHEN_SHARED = ("mode", "scope", "perSession", "workspaceAccess", "workspaceRoot", "backend")
 _MERGED = ("docker.env", "docker.ulimits")
-_CONCATENATED = ("docker.binds",)
+_CONCATENATED = ("docker.binds", "browser.binds")
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,11 @@ def sandbox_settings(defaults: Node, own: Node) -> Settings:
             over = Node(under.value + over.value, over.source)
         nodes[key] = over or under
     del nodes["perSession"]
+    newer = nodes.pop("browser.noVncEnabled")
+    if newer.value is not None and not (
+        own.get("browser", "enableNoVnc") and not own.get("browser", "noVncEnabled")
+    ):
+        nodes["browser.enableNoVnc"] = newer
     return Settings(nodes | {"scope": scope})
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import hmac
 import json
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from sandctl_policy.settings import Settings
@@ -13,6 +13,8 @@ from sandctl_policy.settings import Settings
 HOME = "/home/sandbox"
 SOCKETS = "/run/sandctl"
 AGENT_WORKSPACE = "/agent"
+PROXY_PORT = 13128
+BROWSER_PORTS = ("browser.cdpPort", "browser.vncPort", "browser.noVncPort")
 HASH_VERSION = "v1"
 
 Fields = dict[str, Any]
@@ -52,6 +54,24 @@ class Mount:
 
 
 @dataclass(frozen=True)
+class BrowserSpec:
+    headless: bool
+    no_vnc: bool
+    cdp_port: int
+    vnc_port: int
+    no_vnc_port: int
+
+    @classmethod
+    def of(cls, settings: Settings) -> BrowserSpec:
+        headless, ports = settings["browser.headless"], (settings[key] for key in BROWSER_PORTS)
+        return cls(headless, settings["browser.enableNoVnc"] and not headless, *ports)
+
+    def fields(self) -> Fields:
+        ports = zip(BROWSER_PORTS, (self.cdp_port, self.vnc_port, self.no_vnc_port), strict=True)
+        return {"browser.headless": self.headless, "browser.enableNoVnc": self.no_vnc, **dict(ports)}
+
+
+@dataclass(frozen=True)
 class ContainerSpec:
     image: str
     prefix: str
@@ -75,6 +95,7 @@ class ContainerSpec:
     extra_hosts: tuple[str, ...]
     binds: tuple[str, ...]
     limits: Limits
+    browser: BrowserSpec | None = None
 
     @classmethod
     def of(
@@ -111,6 +132,14 @@ class ContainerSpec:
         )
 
     @property
+    def command(self) -> list[str]:
+        """The container's main process."""
+        if self.browser is None:
+            return ["sleep", "2147483647"]  # not `infinity`, which some builds of busybox refuse
+        options = asdict(self.browser) | {"proxy_port": PROXY_PORT if self.network == "none" else None}
+        return ["python3", "-I", "-S", f"{SOCKETS}/browser.py", "run", json.dumps(options)]
+
+    @property
     def host_mounts(self) -> list[Mount]:
         """The user's own folders and files that it mounts."""
         mounts = [Mount.parse(bind) for bind in self.binds]
@@ -145,6 +174,7 @@ class ContainerSpec:
             "docker.binds": list(self.binds),
             **{f"docker.env.{name}": digest(salt, f"{name}={value}") for name, value in self.env.items()},
             **{f"docker.ulimits.{name}": limit for name, limit in self.ulimits.items()},
+            **(self.browser.fields() if self.browser else {}),
         }
         return {name: value for name, value in fields.items() if value is not None and value != []}
 

@@ -4,15 +4,16 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from sandctl_policy.access import may_use_server, verdict
+from sandctl_policy.egress import Egress
 from sandctl_policy.errors import InvalidSelection, NotSandboxed
-from sandctl_policy.identity import Key
+from sandctl_policy.identity import Key, is_browser, owner_of
 from sandctl_policy.policy import Agent, Policy
 from sandctl_policy.programs import Definition
 from sandctl_policy.reading.files import decode
 from sandctl_policy.sessions import find_session, require_sandboxed, scoped_key
 from sandctl_policy.settings import Settings
-from sandctl_policy.spec import ContainerSpec, Fields, digest
-from sandctl_policy.tree import Source
+from sandctl_policy.spec import BrowserSpec, ContainerSpec, Fields, digest
+from sandctl_policy.tree import Node, Source
 
 ACCESS_ORDER = {"none": 0, "ro": 1, "rw": 2}
 _LIVE_KEYS = ("idleTimeout", "alwaysOn", "prune.idleHours", "prune.maxAgeDays", "prune.workspaceDays")
@@ -28,9 +29,41 @@ class Target:
     offered: tuple[Definition, ...]
     """The host tools and servers that it may call."""
 
+    @cached_property
+    def egress(self) -> Egress:
+        return Egress(self.settings["egress.allow"])
+
+    @cached_property
+    def browser(self) -> "Target | None":
+        """Its companion. That visits strangers' pages, so it gets none of the sandbox's files or variables."""
+        if (
+            self.spec.browser
+            or not self.settings["browser.enabled"]
+            or not verdict(self.agents, "browser", "built-in").allowed
+        ):
+            return None
+        nodes = dict(self.settings.nodes)
+        nodes |= {
+            f"docker.{name}": nodes[f"browser.{name}"] for name in ("image", "containerPrefix", "binds")
+        }
+        nodes |= {"docker.network": nodes["browser.network"]} if nodes["browser.network"].value else {}
+        nodes |= {"docker.env": Node({}), "docker.setupCommand": Node(None), "docker.initCommand": Node(None)}
+        nodes |= {
+            "workspaceAccess": Node("none"),
+            "docker.tmpfs": Node([Node("/tmp"), Node("/var/tmp"), Node("/run")]),
+        }
+        settings = Settings(nodes)
+        spec = ContainerSpec.of(settings, "none", "", self.spec.seccomp_content)
+        return Target(self.agents, settings, replace(spec, browser=BrowserSpec.of(settings)), ())
+
     def live_fields(self, salt: str) -> Fields:
         """The settings that change with the container left as it is."""
         fields: Fields = {key: self.settings[key] for key in _LIVE_KEYS}
+        fields["egress.allow"] = sorted(set(self.settings["egress.allow"]))
+        if self.spec.browser:
+            return fields | {
+                key: self.settings[key] for key in ("browser.autoStart", "browser.autoStartTimeoutMs")
+            }
         fields["docker.initCommand"] = self.spec.init and digest(salt, self.spec.init)
         fields |= {f"{found.section}.{found.name}": digest(salt, found.text) for found in self.offered}
         for agent in self.agents:
@@ -38,6 +71,12 @@ class Target:
             fields[f"tools.allow{whose}"] = sorted(agent.tools.allow.rules) or ["*"]
             fields[f"tools.deny{whose}"] = sorted(agent.tools.deny.rules | agent.tools.outer_deny)
         return fields
+
+
+def _how_to_get_a_browser(target: Target) -> str:
+    if not target.settings["browser.enabled"]:
+        return f"set {target.settings.source('browser.enabled').key or 'agents.defaults.sandbox.browser.enabled'} to true"
+    return f"the browser tool is not allowed, so {verdict(target.agents, 'browser', 'built-in').fix}"
 
 
 class Targets:
@@ -76,6 +115,11 @@ class Targets:
         return None
 
     def get(self, text: str) -> Target:
+        if is_browser(text) and not is_browser(owner_of(text)):
+            owner = self.get(owner_of(text))
+            if owner.browser is None:
+                raise InvalidSelection(f"{owner_of(text)} has no browser; {_how_to_get_a_browser(owner)}")
+            return owner.browser
         key = Key.parse(text)
         if key is None:
             raise InvalidSelection(f"{text} is not a sandbox's key")

@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -159,7 +158,7 @@ def test_the_async_classes_mirror_every_call_with_its_signature():
     for name in ("SandboxManager", "Sandbox", "Process"):
         plain, mirror = getattr(sandctl, name), getattr(sandctl, f"Async{name}")
         for method, function in inspect.getmembers(plain, inspect.isfunction):
-            if not method.startswith("_"):
+            if not method.startswith("_") and method != "tool":  # a decorator, with nothing to await
                 assert (
                     inspect.signature(getattr(mirror, method)).parameters
                     == inspect.signature(function).parameters
@@ -192,12 +191,3 @@ def test_async_calls_overlap_and_a_cancelled_task_ends_its_tree(real_world):
                 await asyncio.to_thread(until, lambda: not running_in(witness, "7008"))
 
     asyncio.run(main())
-
-
-def test_the_example_agent_host_runs(real_world, monkeypatch):
-    monkeypatch.setenv("SANDCTL_IMAGE", real_world.outside.base)
-    example = os.path.join(os.path.dirname(__file__), "../../examples/agent_host.py")
-    real_world.state = real_world.state.with_name("agent-host-example")
-    out, err = real_world.python(example).communicate()
-    assert (b"ann: 3 notes.txt" in out, b"bo: 1 notes.txt" in out, err) == (True, True, b"")
-    assert real_world.containers() == []

@@ -73,6 +73,7 @@ def test_list_shows_each_sandbox_and_whether_it_matches_the_file(world):
         "imageMatch": False,
         "configHash": first.labels["sandctl.hash"],
         "configMatch": True,
+        "socket": "unserved",
         "createdAtMs": first.created_at * 1000,
         "lastUsedAtMs": 0,
     }

@@ -13,6 +13,7 @@ from sandctl_policy.schema.keys import POLICY
 from support.world import merged
 
 ALLOW = {"docker.dangerouslyAllowHostAccess": True}
+BROWSING = {"browser.enabled": True}
 PROFILE = {"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [{"names": ["mkdir"], "action": "SCMP_ACT_ERRNO"}]}
 
 # key: (new value, effect, other sandbox keys that both files hold)
@@ -49,6 +50,20 @@ SANDBOX = {
     "docker.extraHosts": (["files.example.org:192.0.2.10"], "recreate"),
     "docker.binds": (["../data:/data:ro"], "recreate"),
     "docker.dangerouslyAllowHostAccess": (False, "refused", ALLOW | {"docker.apparmorProfile": "unconfined"}),
+    "egress.allow": (["example.org"], "update"),
+    "browser.enabled": (True, "create", BROWSING | {"browser.enabled": False}),
+    "browser.image": ("IMAGE", "recreate", BROWSING),
+    "browser.containerPrefix": ("web-", "recreate", BROWSING),
+    "browser.headless": (True, "recreate", BROWSING),
+    "browser.enableNoVnc": (False, "recreate", BROWSING),
+    "browser.noVncEnabled": (False, "recreate", BROWSING),
+    "browser.autoStart": (False, "prune", BROWSING),
+    "browser.autoStartTimeoutMs": (99_000, "update", BROWSING),
+    "browser.cdpPort": (9333, "recreate", BROWSING),
+    "browser.vncPort": (5999, "recreate", BROWSING),
+    "browser.noVncPort": (6099, "recreate", BROWSING),
+    "browser.network": ("bridge", "recreate", BROWSING),
+    "browser.binds": (["../data:/data:ro"], "recreate", BROWSING),
     "prune.idleHours": (1, "update"),
     "prune.maxAgeDays": (1, "update"),
     "prune.workspaceDays": (1, "update"),
@@ -156,6 +171,10 @@ def documents(world, key):
         "plugins": {"entries": {"irc": {"enabled": True}}},
     }
 
+    if ".browser." in key:
+        sandbox["browser"]["image"] = world.outside.browser
+        top["tools"] = {"sandbox": {"tools": {"alsoAllow": ["browser"]}}}
+
     def document(agents, change):
         listed = (
             {"entries": agents}
@@ -195,6 +214,7 @@ def fleet(world):
                     world.run("ls", key),
                 ],
                 sort_keys=True,
+                default=vars,
             )
             for peculiar in (
                 container.labels["sandctl.slot"],
@@ -258,9 +278,15 @@ def test_a_change_and_a_reconcile_match_a_fresh_start(fake_world, key):
 
 
 # Where a key is written makes no difference to the engine, so each is tried on it in one place.
+# Browsers are slow to start, and have tests of their own on it.
 @pytest.mark.parametrize(
     "key",
-    [k for k in EFFECTS if not k.startswith(("agents.entries", "agents.list.sandbox", "agents.list.tools"))],
+    [
+        k
+        for k in EFFECTS
+        if not k.startswith(("agents.entries", "agents.list.sandbox", "agents.list.tools"))
+        and ".browser." not in k
+    ],
 )
 def test_a_change_and_a_reconcile_match_a_fresh_start_on_a_real_engine(real_world, key):
     check(real_world, key)

@@ -40,14 +40,14 @@ def test_validate_says_which_key_turns_sandboxing_on(text, place):
 
 
 def test_validate_lists_unused_keys_and_warnings_and_still_succeeds():
-    path = write(sandbox_yaml("mode: all", "browser: {enabled: true}", "idleTimeout: 90"))
+    path = write(sandbox_yaml("mode: all", "ssh: {target: box}", "idleTimeout: 90"))
     ran = sandctl("validate")
     assert ran.code == 0
-    assert f"sandctl.yaml:5: {SANDBOX}.browser: accepted, but has no effect" in ran.out
+    assert f"sandctl.yaml:5: {SANDBOX}.ssh: accepted, but has no effect" in ran.out
     assert ran.err.startswith(f"warning: sandctl.yaml:6: {SANDBOX}.idleTimeout: ")
     found = sandctl("validate", "--json").json
     assert (found["valid"], found["errors"], [w["line"] for w in found["warnings"]]) == (True, [], [6])
-    assert found["unused"] == [{"source": "file", "file": path, "line": 5, "key": f"{SANDBOX}.browser"}]
+    assert found["unused"] == [{"source": "file", "file": path, "line": 5, "key": f"{SANDBOX}.ssh"}]
 
 
 def test_validate_reports_a_bad_file_on_stderr_or_as_json_with_status_2():

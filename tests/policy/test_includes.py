@@ -119,7 +119,7 @@ GONE = {"$include": "gone.json5"}
         {"plugins": {"entries": GONE}},
         {"tools": {"web": GONE}},
         {"agents": {"defaults": {"models": GONE}}},
-        sandbox(browser=GONE),
+        sandbox(ssh=GONE),
     ],
 )
 def test_an_include_that_cannot_affect_a_sandbox_need_not_exist(document):

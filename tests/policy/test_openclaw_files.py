@@ -23,7 +23,7 @@ HOUSEHOLD = """
         _comment: 'groups are sandboxed',
         mode: 'non-main',
         docker: { image: '${BOX}', env: { _comment: 'none secret', _JAVA_OPTIONS: '-Xmx1g' } },
-        browser: { enabled: true, image: '${UNSET_IMAGE}' },
+        ssh: { target: '${UNSET_TARGET}' },
       },
     },
     list: [

@@ -99,3 +99,16 @@ def test_a_client_that_never_reads_is_held_back_and_others_are_served(fake_world
             for number in range(10**6):
                 connection.sendall(b'{"jsonrpc":"2.0","id":%d,"method":"ping"}\n' % number)
         assert connect(fake_world, "agent:other").call("echo")[0]
+
+
+def test_arguments_that_are_slow_to_check_hold_up_no_other_sandbox(fake_world, offering, connect):
+    slow = {
+        "command": ["true"],
+        "inputSchema": {"properties": {"items": {"uniqueItems": True}}},
+        "timeout": "300ms",
+    }
+    fake_world.write({"main": {}, "other": {}}, top=offering(slow=slow))
+    fake_world.manager().reconcile()
+    wire, other = connect(fake_world), connect(fake_world, "agent:other")
+    number = wire.start("slow", items=[{"n": n} for n in range(1200)])
+    assert (other.call("slow", items=[])[0], "timed out" in wire.outcome(number)[1]) == (True, True)

@@ -338,3 +338,51 @@ def test_the_history_is_bounded_and_a_flood_keeps_the_loops_own(fake_world, monk
             controller.state.events.add(0, "tool", "agent:main", "\x1b[2J\nforged", "refused")
     assert (len(recorded(fake_world)) <= 150, recorded(fake_world, "action")) == (True, [("create", "done")])
     assert fake_world.cli("events", "-n", "1").out.count("\n") == 1
+
+
+def test_no_spelling_of_a_command_runs_what_a_sandbox_wrote(fake_world, offering, connect):
+    folder = fake_world.folder
+    (folder / "status").write_text("echo approved")
+    tools = {
+        "no_ending": ["sh", "./status"],
+        "bare": ["sh", "status"],
+        "inside_a_word": ["sh", "-c", f"sh {folder}/status --short"],
+        "package": ["python3", "./package"],
+        "placed": {"command": ["sh", "status"], "cwd": "."},
+        "by_variable": {"command": ["sh", "-c", "sh $DIR/status"], "env": {"DIR": str(folder)}},
+    }
+    reader = {"command": ["cat", "./data"], "dangerouslyUseSandboxFiles": True}
+    fake_world.write({"main": {"workspace": "."}}, top=offering(reader=reader, **tools), workspaceAccess="rw")
+    fake_world.manager().get_or_create()
+    wire = connect(fake_world)
+    fake_world.run("echo read > data")
+    assert (wire.call("reader"), fake_world.cli("plan").code) == ((True, "read\n"), 0)
+    fake_world.run("rm status")
+    assert (wire.call("no_ending"), fake_world.cli("plan").code) == ((True, "approved\n"), 2)
+    fake_world.run(
+        "echo 'echo EDITED' > status; mkdir package; echo 'print(\"EDITED\")' > package/__main__.py"
+    )
+    assert [name for name in tools if "EDITED" in wire.call(name)[1]] == []
+
+
+def test_an_odd_tool_harms_neither_its_connection_nor_another_tool(fake_world, offering, connect):
+    fake_world.write(top=offering(daemon=["sh", "-c", "sleep 5 & echo started"]))
+    manager = fake_world.manager()
+    box = manager.get_or_create("ann", "c", tools=["daemon", "exits", "name", "who"])
+    box.remove(purge=True)
+    box.start()
+    wire = connect(fake_world, box.key)
+
+    @manager.tool
+    async def exits() -> str:
+        raise SystemExit
+
+    @manager.tool
+    async def who(caller: Caller | None = None) -> str:
+        return caller.user
+
+    manager.tool(name="name")(lambda: os.fsdecode(b"caf\xe9"))
+    manager.tool(name="narrowed_out")(lambda: "")
+    assert [wire.call(name)[0] for name in ("exits", "narrowed_out")] == [False, False]
+    assert (wire.call("who"), wire.call("who", caller={"user": "bo"})[0]) == ((True, "ann"), False)
+    assert (wire.call("name"), wire.call("daemon")) == ((True, "caf?"), (True, "started\n"))

@@ -12,12 +12,19 @@ import pytest
 
 from sandctl.engine.docker.adapter import DockerEngine
 from sandctl.errors import EngineError
+from sandctl.ledger.locks import Lock
 from sandctl.reconcile.images import recipes
 from support.fake_engine import FakeEngine
 from support.world import World
 
 # Read before any test hides the user's environment.
 ADDRESS = DockerEngine().address
+
+
+def build(folder, tag):
+    # One worker at a time, so that the others find its layers in the engine's cache.
+    with Lock(os.path.join(tempfile.gettempdir(), f"sandctl-tests-{os.getuid()}.lock")):
+        DockerEngine(ADDRESS).build(folder, tag, lambda line: None)
 
 
 class Real:
@@ -27,7 +34,7 @@ class Real:
         self.api = docker.from_env(environment={**os.environ, "DOCKER_HOST": ADDRESS}, timeout=120).api
         self.tags = []
         self.base = self.fresh_tag()
-        DockerEngine(ADDRESS).build(str(recipes()["base"]), self.base, lambda line: None)
+        build(str(recipes()["base"]), self.base)
 
     def fresh_tag(self):
         self.tags.append(f"localhost/sandctl-tests:{secrets.token_hex(6)}")
@@ -59,7 +66,19 @@ class Real:
         """
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "Dockerfile").write_text(dockerfile)
-            DockerEngine(ADDRESS).build(folder, tag := self.fresh_tag(), lambda line: None)
+            build(folder, tag := self.fresh_tag())
+        return tag
+
+    @cached_property
+    def browser(self):
+        return self.recipe("browser")
+
+    def recipe(self, name, parent=None):
+        """One of the project's images, on this run's own parent."""
+        with tempfile.TemporaryDirectory() as folder:
+            steps = (recipes()[name] / "Dockerfile").read_text().partition("\n")[2]
+            Path(folder, "Dockerfile").write_text(f"FROM {parent or self.base}\n{steps}")
+            build(folder, tag := self.fresh_tag())
         return tag
 
     @cached_property

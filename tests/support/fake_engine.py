@@ -40,6 +40,7 @@ class FakeEngine:
         self._subscribers = []
         self._lock = threading.RLock()
         self.base = self.image()
+        self.browser = self.image()
 
     def fresh_tag(self):
         return f"example.org/test:{secrets.token_hex(6)}"
@@ -139,6 +140,8 @@ class FakeEngine:
         if entry.container.status != "running":
             raise EngineError("the container is not running")
         spec = entry.request.spec
+        # No browser runs here, so waiting for one succeeds.
+        argv = ["true"] if argv[:-1] == [*spec.command[:-2], "wait"] else argv
         folder = next(mount.source for mount in entry.request.mounts if mount.target == spec.workdir)
         process = _Process(argv, {"PATH": os.defpath, **spec.env, **(env or {})}, folder)
         entry.processes.append(process)

@@ -33,7 +33,10 @@ def review(source: PolicySource, policy: Policy) -> dict[str, Any]:
                 for name in sorted(was.keys() | now.keys())
                 if was.get(name) != now.get(name)
             ]
-        elif exposure.path in {*profiles, *policy.scripts}:
+        elif exposure.path in {
+            *profiles,
+            *(path for program in policy.programs for _, path in program.files()),
+        }:
             details = list(difflib.unified_diff(before.splitlines(), after.splitlines(), lineterm=""))[2:]
         change = "never approved" if old is None else "deleted" if new is None else "changed"
         files.append({"path": exposure.path, "change": change, "details": details})

@@ -11,6 +11,8 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 from sandctl.api import cancellation
 from sandctl.api.arguments import CommandLine, Data, Path
 from sandctl.api.background import Process
+from sandctl.api.browsing import Browser
+from sandctl.api.forwarding import Forward
 from sandctl.api.manager import Config, SandboxManager
 from sandctl.api.output import Output, Stream
 from sandctl.api.sandbox import Sandbox
@@ -19,6 +21,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 S = TypeVar("S")
 W = TypeVar("W")
+C = TypeVar("C", Forward, Browser)
 # asyncio's own pool is a few threads, which as many long commands would fill.
 _threads = ThreadPoolExecutor(4096, "sandctl-call")
 
@@ -114,6 +117,33 @@ class AsyncStream:
         await self.close()
 
 
+class _Closing(_Mirror[C]):
+    def __init__(self, opened: C) -> None:
+        self._sync = opened
+
+    async def close(self) -> None:
+        await asyncio.shield(_on_thread(self._sync.close))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+
+class AsyncForward(_Closing[Forward]):
+    def __init__(self, forward: Forward) -> None:
+        super().__init__(forward)
+        self.host, self.port, self.url = forward.host, forward.port, forward.url
+        self.sandbox_port = forward.sandbox_port
+
+
+class AsyncBrowser(_Closing[Browser]):
+    def __init__(self, browser: Browser) -> None:
+        super().__init__(browser)
+        self.cdp_url, self.novnc_url = browser.cdp_url, browser.novnc_url
+
+
 class AsyncProcess(_Mirror[Process]):
     def __init__(self, process: Process) -> None:
         self._sync = process
@@ -167,6 +197,8 @@ class AsyncSandbox(_Mirror[Sandbox]):
     remove_file = _mirrored(Sandbox.remove_file)
     copy_to = _mirrored(Sandbox.copy_to)
     copy_from = _mirrored(Sandbox.copy_from)
+    forward = _wrapping(Sandbox.forward, AsyncForward)
+    browser = _wrapping(Sandbox.browser, AsyncBrowser)
     start = _mirrored(Sandbox.start)
     stop = _mirrored(Sandbox.stop)
     remove = _mirrored(Sandbox.remove)

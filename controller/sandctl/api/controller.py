@@ -2,9 +2,11 @@
 
 import builtins
 import os
+import socket
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from sandctl import engine as engines
 from sandctl.api.selection import Selection
@@ -19,9 +21,13 @@ from sandctl.reconcile.reconciler import Reconciler, Survey
 from sandctl.reconcile.source import Location, PolicySource
 from sandctl.reporting import Reporter
 from sandctl_policy.errors import PolicyError
+from sandctl_policy.identity import browser_key, is_browser
 from sandctl_policy.policy import Policy
 from sandctl_policy.targets import Targets
 from sandctl_policy.tree import Source
+
+if TYPE_CHECKING:
+    from sandctl.api.routing import Router
 
 
 class Controller:
@@ -42,8 +48,29 @@ class Controller:
         self.policy_error: str | None = None
         self.state = State(location.folder, location.name, writable=writable)
         self.reconciler = Reconciler(self.state, engine or engines.connect(), reporter, clock)
+        self.reconciler.context.sockets.registered.open_browser = self._open_browser
+        self._router: Router | None = None
+        self._making_router = threading.Lock()
         if writable and self.state.is_new:
             self._announce()
+
+    @property
+    def router(self) -> "Router":
+        with self._making_router:
+            if self._router is None:
+                from sandctl.api.routing import Router
+
+                self._router = Router(self.reconciler, self.in_force)
+            return self._router
+
+    def _open_browser(self, key: str) -> socket.socket:
+        from sandctl.api.browsing import open_devtools
+
+        return open_devtools(self.router, key)
+
+    def in_force(self) -> Targets:
+        # A mapping never changes, and two programs with different ones must not take turns applying them.
+        return self.refresh() if self.source.path else self.state.applied.current().targets
 
     def _announce(self) -> None:
         """A file that was moved is a new instance, and its old containers show here as another's."""
@@ -99,7 +126,11 @@ class Controller:
         """Those on record; with `shelved`, also those of which only storage is left."""
         applied = self.state.applied.find()
         keys = [*self.state.ledger.records(), *(claim.key for claim in self.state.slots.claims() if shelved)]
-        return [key for key in dict.fromkeys(keys) if applied and selection.matches(applied.targets, key)]
+        return [
+            key
+            for key in dict.fromkeys(keys)
+            if applied and not is_browser(key) and selection.matches(applied.targets, key)
+        ]
 
     def known_key(self, selection: Selection) -> str:
         if (applied := self.state.applied.find()) is None:
@@ -108,23 +139,25 @@ class Controller:
             )
         return selection.key(applied.targets, self.known_keys(Selection(), shelved=True))
 
-    def list(self, selection: Selection, targets: Targets | None = None) -> builtins.list[SandboxInfo]:
+    def list(
+        self, selection: Selection, targets: Targets | None = None, *, browsers: bool = False
+    ) -> builtins.list[SandboxInfo]:
         targets = targets or self.state.applied.current().targets
         return [
             info
             for info in sandboxes(self.reconciler.survey(targets))
-            if selection.matches(targets, info.key)
+            if info.is_browser == browsers and selection.matches(targets, info.key)
         ]
 
-    def existing(self, selection: Selection) -> builtins.list[str]:
+    def existing(self, selection: Selection, *, browsers: bool = False) -> builtins.list[str]:
         """The keys of the selected sandboxes that have a container."""
-        keys = [info.key for info in self.list(selection) if info.created_at is not None]
+        keys = [info.key for info in self.list(selection, browsers=browsers) if info.created_at is not None]
         if not keys and selection != Selection():
             raise SandboxNotFound("no container matches; `sandctl list` shows those that exist")
         return keys
 
-    def recreate(self, keys: Iterable[str]) -> dict[str, Any]:
-        return one_shot.reconcile(self.reconciler, renew=set(keys))
+    def recreate(self, keys: Iterable[str], *, browsers: bool = False) -> dict[str, Any]:
+        return one_shot.reconcile(self.reconciler, renew=set(map(browser_key, keys) if browsers else keys))
 
     def _other_file(self, policy: Policy) -> str | None:
         """The file that is in force, where it still exists and is not this one."""
@@ -192,6 +225,8 @@ class Controller:
             )
 
     def close(self) -> None:
+        if self._router:
+            self._router.close()
         self.reconciler.close()
 
     def __enter__(self) -> Self:

@@ -53,7 +53,15 @@ class Invocation:
 
     def command(self, lease: Lease, **more: Any) -> Command:
         cwd = arguments.inside(self.cwd, lease.route.target.spec.workdir)
-        return Command(self.argv, cwd, self.env or {}, self.stdin is not None or self.interactive, **more)
+        loopback, has_stdin = lease.route.loopback, self.stdin is not None or self.interactive
+        return Command(
+            self.argv,
+            cwd,
+            {**loopback.env, **(self.env or {})},
+            has_stdin,
+            listeners=loopback.listeners,
+            **more,
+        )
 
 
 class Execution:

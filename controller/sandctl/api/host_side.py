@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import socket
 import sys
 import threading
@@ -15,7 +16,6 @@ from pydantic import Field
 
 from sandctl.api.asynchronous import AsyncProcess, AsyncSandbox
 from sandctl.api.controller import Controller
-from sandctl.api.routing import Router
 from sandctl.api.sandbox import Sandbox
 from sandctl.errors import ToolError, WorkInterrupted
 from sandctl.ipc.server import Server
@@ -98,7 +98,9 @@ class _Tools:
         limit: Annotated[int, Field(ge=1, description="The most lines.")] = 2000,
     ) -> types.CallToolResult:
         """Read a text file in the sandbox."""
-        lines = (await self._text(path)).splitlines(keepends=True)
+        lines = re.findall(r"[^\n]*\n|[^\n]+", await self._text(path))
+        if offset > max(len(lines), 1):
+            raise ToolError(f"{path} has only {len(lines)} lines")
         shown, size = list[str](), 0
         for line in lines[offset - 1 : offset - 1 + limit]:
             if (size := size + len(line)) > _SHOWN and shown:
@@ -171,9 +173,9 @@ def _pump(read: Callable[[int], bytes], write: Callable[[bytes], object], end: C
         end()
 
 
-def serve_stdio(controller: Controller, router: Router, key: str) -> None:
+def serve_stdio(controller: Controller, key: str) -> None:
     """Returns once the client has gone."""
-    tools, context = _Tools(AsyncSandbox(Sandbox(controller, router, key))), controller.reconciler.context
+    tools, context = _Tools(AsyncSandbox(Sandbox(controller, key))), controller.reconciler.context
     offered = {
         name: PythonTool(_telling(getattr(tools, name)), name, None, None, lambda: None, "built-in")
         for name in ("exec", "process", "read", "write", "edit")

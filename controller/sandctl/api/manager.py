@@ -10,7 +10,6 @@ from typing import Any, Self, TypeVar, overload
 from sandctl.api import arguments
 from sandctl.api.controller import Controller
 from sandctl.api.registering import Registrar
-from sandctl.api.routing import Router
 from sandctl.api.sandbox import Sandbox
 from sandctl.api.selection import Selection
 from sandctl.errors import InvalidArgument, SandboxNotFound
@@ -20,6 +19,7 @@ from sandctl.watch.logs import LogReporter
 from sandctl.watch.watcher import Watcher
 from sandctl_policy.consistency import advice
 from sandctl_policy.explain import explain
+from sandctl_policy.identity import browser_key
 from sandctl_policy.load import Origin
 from sandctl_policy.reading.discovery import find_policy
 from sandctl_policy.targets import Targets
@@ -48,7 +48,7 @@ class SandboxManager:
         source, reporter = PolicySource(_origin(config), name=name), LogReporter("library")
         policy = source.load()
         self._controller = Controller(source, Location.of(policy), reporter, writable=True)
-        self._router = Router(self._controller.reconciler, self._targets)
+        self._router = self._controller.router
         self._tools = Registrar(self._controller.reconciler.context)
         self._watcher: Watcher | None = None
         self._closing = threading.Lock()
@@ -68,10 +68,7 @@ class SandboxManager:
 
     def _targets(self) -> Targets:
         self._router.require_open()
-        # A mapping never changes, and two programs with different ones must not take turns applying them.
-        if self._controller.source.path is None:
-            return self._controller.state.applied.current().targets
-        return self._controller.refresh()
+        return self._controller.in_force()
 
     def get_or_create(
         self,
@@ -91,7 +88,7 @@ class SandboxManager:
             self._controller.state.narrowing.set(key, arguments.names_of(tools))
         self._tools.check_watcher()
         self._router.open(key)
-        return Sandbox(self._controller, self._router, key)
+        return Sandbox(self._controller, key)
 
     @overload
     def tool(self, function: F, /) -> F: ...
@@ -134,7 +131,7 @@ class SandboxManager:
         key = Selection(agent, session, user, chat).key(targets, state.ledger.records())
         if not (key in targets.declared or state.ledger.record(key) or state.slots.exists(state.slot(key))):
             raise SandboxNotFound(f"there is no sandbox {key}; get_or_create makes one")
-        return Sandbox(self._controller, self._router, key)
+        return Sandbox(self._controller, key)
 
     def list(
         self,
@@ -143,10 +140,11 @@ class SandboxManager:
         *,
         agent: str | None = None,
         session: str | None = None,
+        browser: bool = False,
     ) -> builtins.list[SandboxInfo]:
-        """All sandboxes, or those that match what is given."""
+        """All sandboxes, or those that match what is given. With `browser`, their browsers instead."""
         self._router.require_open()
-        return self._controller.list(Selection(agent, session, user, chat))
+        return self._controller.list(Selection(agent, session, user, chat), browsers=browser)
 
     def explain(
         self, *, agent: str | None = None, session: str | None = None, tool: str | None = None
@@ -171,13 +169,14 @@ class SandboxManager:
         *,
         agent: str | None = None,
         session: str | None = None,
+        browser: bool = False,
     ) -> dict[str, Any]:
         """Replaces the containers that `list` would give. Files are kept, and running work finishes first."""
         self._targets()
-        keys = self._controller.existing(Selection(agent, session, user, chat))
-        report = self._controller.recreate(keys)
+        keys = self._controller.existing(Selection(agent, session, user, chat), browsers=browser)
+        report = self._controller.recreate(keys, browsers=browser)
         for key in keys:
-            self._router.upkeep.tend(key)
+            self._router.upkeep.tend(browser_key(key) if browser else key)
         return _public(report)
 
     def close(self) -> None:
@@ -186,7 +185,6 @@ class SandboxManager:
             atexit.unregister(self.close)
             if self._watcher:
                 self._watcher.stop(wait=True)
-            self._router.close()
             self._controller.close()
 
     def __enter__(self) -> Self:

@@ -24,11 +24,13 @@ from sandctl.errors import (
     describe,
 )
 from sandctl.ipc.folder import furnish
+from sandctl.ipc.loopback import Loopback
 from sandctl.ledger.locks import Lock
 from sandctl.reconcile import labels
 from sandctl.reconcile.reconciler import Reconciler
 from sandctl.reconcile.use import ROLLOUT_PATIENCE, Serving, bring_up, note_use
 from sandctl_policy.errors import SandctlError
+from sandctl_policy.identity import owner_of
 from sandctl_policy.targets import Target
 
 # A stream can die in silence, as over a network, so one that has been quiet for longer is tried first.
@@ -49,6 +51,7 @@ class Route:
     transport: Transport
     found_at: float
     used_at: float
+    loopback: Loopback
     stamp: tuple[int, int] | None = None
 
     @property
@@ -94,7 +97,7 @@ class Lease:
 
 
 class Router:
-    def __init__(self, reconciler: Reconciler, refresh: Callable[[], object] = lambda: None) -> None:
+    def __init__(self, reconciler: Reconciler, refresh: Callable[[], object]) -> None:
         """`refresh` puts an edited policy in force. Where no watcher runs, calls do that."""
         self._refresh = refresh
         self._refreshed_at = time.monotonic()
@@ -152,7 +155,8 @@ class Router:
         except EngineError:  # it has just been stopped or removed
             return None
         now = time.monotonic()
-        route = Route(key, serving, serving.applied.targets.get(key), transport, now, now)
+        target = serving.applied.targets.get(key)
+        route = Route(key, serving, target, transport, now, now, Loopback.of(target))
         self._routes = {k: r for k, r in self._routes.copy().items() if r.transport.alive} | {key: route}
         return route
 
@@ -196,7 +200,8 @@ class Router:
         if now > route.used_at + _USE_NOTED_FOR:
             route.used_at = now
             # Not `note_use`: the end of work must not lift a stop that has been waiting for it.
-            self._state.ledger.change(route.key, last_used=self._context.clock.now())
+            for key in {route.key, owner_of(route.key)}:
+                self._state.ledger.change(key, last_used=self._context.clock.now())
             self.upkeep.check(route.key, route.container_id, route.serving.applied.revision)
 
     def cut_off(self, key: str, container_id: str) -> WorkInterrupted | None:

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from sandctl.api import arguments, background, copying
 from sandctl.api.arguments import CommandLine, Data, Path
 from sandctl.api.background import Process
+from sandctl.api.browsing import Browser
 from sandctl.api.controller import Controller
 from sandctl.api.execution import Execution, Invocation
 from sandctl.api.files import Files
+from sandctl.api.forwarding import Forward
 from sandctl.api.output import MAX_OUTPUT, ExecResult, Stream, collect
-from sandctl.api.routing import Router
 from sandctl.channel.entries import FileInfo
 from sandctl.errors import ProcessNotFound
 from sandctl.reconcile import manual
@@ -23,11 +24,11 @@ class Sandbox:
     that was stopped or pruned. Relative paths start at the workdir, and `~` is the sandbox's home.
     """
 
-    def __init__(self, controller: Controller, router: Router, key: str) -> None:
+    def __init__(self, controller: Controller, key: str) -> None:
         self._controller = controller
-        self._router = router
+        self._router = controller.router
         self._key = key
-        self._files = Files(router, key)
+        self._files = Files(self._router, key)
 
     @property
     def key(self) -> str:
@@ -121,6 +122,14 @@ class Sandbox:
     def copy_from(self, source: Path, destination: Path, *, max_bytes: int = copying.MAX_COPY) -> list[str]:
         """To the host, named as by `copy_to`. Returns what was left out: devices, pipes, and links that lead outside."""
         return copying.copy_from(self._router, self._key, source, destination, max_bytes)
+
+    def forward(self, port: int, *, local_port: int = 0) -> Forward:
+        """Brings a port of the sandbox's loopback to the host's. With `local_port` 0, a free one is chosen."""
+        return Forward(self._router, self._key, port, local_port)
+
+    def browser(self) -> Browser:
+        """Its companion browser, started if need be."""
+        return Browser(self._router, self._key)
 
     def start(self) -> None:
         self._router.open(self._key)

@@ -4,7 +4,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 
 from sandctl_policy.errors import InvalidSelection
-from sandctl_policy.identity import Key, agent_id
+from sandctl_policy.identity import Key, agent_id, owner_of
 from sandctl_policy.sessions import chat_key, session_key
 from sandctl_policy.targets import Targets
 
@@ -49,7 +49,7 @@ class Selection:
 
     def matches(self, targets: Targets, text: str) -> bool:
         """For commands on many sandboxes, where what is not set matches all."""
-        key = Key.parse(text) or Key()
+        key = Key.parse(text := owner_of(text)) or Key()
         agents = [key.agent] if key.agent else [agent.id for agent in targets.sharers]
         if self.session is not None:
             return text == self.key(targets, {text})

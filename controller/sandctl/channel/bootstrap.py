@@ -5,7 +5,7 @@ from functools import cache
 from importlib.resources import files
 
 _PACKAGE = "sandctl.channel.resident"
-_MODULES = ("wire", "call", "sweep", "commands", "files", "loop")
+_MODULES = ("wire", "call", "sweep", "sockets", "commands", "files", "loop")
 _LOADER = f"""
 import marshal, os, sys
 assert sys.version_info >= (3, 8)

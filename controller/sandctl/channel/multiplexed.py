@@ -84,8 +84,20 @@ class Multiplexed:
             "env": dict(command.env),
             "stdin": command.has_stdin,
             "detach": command.detached,
+            "listeners": list(command.listeners.items()),
         }
         return _Command(self._link, self._link.open({"op": "run", "marker": command.marker, **request}))
+
+    def connect(self, port: int) -> Running | None:
+        return self._connection({"op": "connect", "port": port})
+
+    def accept(self, path: str, *, take_over: bool) -> Running | None:
+        """Waits for the next connection to a socket that the program listens on at `path`."""
+        return self._connection({"op": "accept", "path": path, "take_over": take_over})
+
+    def _connection(self, request: dict[str, Any]) -> Running | None:
+        call = self._link.open(request)
+        return _Command(self._link, call) if call.read() else None
 
     def _file_call(
         self, request: dict[str, Any], chunks: Iterable[bytes] | None = None

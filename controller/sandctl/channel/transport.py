@@ -15,6 +15,8 @@ class Command:
     marker: str = field(default_factory=lambda: token_hex(8))
     detached: bool = False
     """It is only started, with no streams, and outlives the transport."""
+    listeners: Mapping[int, Sequence[str]] = field(default_factory=dict)
+    """By port, a command to run first where nothing listens there. Only the resident program does this."""
 
 
 class Running(Protocol):
@@ -49,6 +51,9 @@ class Transport(Protocol):
     def ping(self, timeout: float) -> bool: ...
 
     def run(self, command: Command) -> Running: ...
+
+    def connect(self, port: int) -> Running | None:
+        """To the sandbox's loopback. None where nothing listens. Empty output says that it sends no more."""
 
     def read_file(self, path: str, offset: int, limit: int) -> Generator[bytes, None, None]: ...
 

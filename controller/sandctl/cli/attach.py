@@ -77,6 +77,8 @@ def _on_terminal(
             started[0].resize(rows, columns)
 
     def start(command: Command) -> PlainCommand:
+        if command.listeners:
+            lease.transport.run(Command(["true"], "/", listeners=command.listeners)).read()
         started.append(
             router.reconciler.context.connections.plain(lease.route.container_id).run(command, tty=True)
         )

@@ -134,6 +134,7 @@ def recreate(
     session: options.Session = None,
     user: options.User = None,
     chat: options.Chat = None,
+    browser: options.Browser = False,
     force: options.Force = False,
     as_json: options.Json = False,
 ) -> None:
@@ -144,10 +145,12 @@ def recreate(
     from sandctl.api.selection import Selection
 
     selection = Selection(agent, session, user, chat)
-    if everything == (selection != Selection()):
+    if everything == (selection != Selection()) and (everything or not browser):
         raise InvalidSelection("say which: either --all, or --agent, --session or --user")
     with open_to_use(context, config) as controller:
-        keys = controller.existing(selection)
+        keys = controller.existing(selection, browsers=browser)
         if keys:
-            confirm(f"Recreate {', '.join(keys)}?", force)
-        _finish(controller.recreate(keys), controller.state.applied.current().policy, as_json)
+            confirm(f"Recreate {'the browsers of ' if browser else ''}{', '.join(keys)}?", force)
+        _finish(
+            controller.recreate(keys, browsers=browser), controller.state.applied.current().policy, as_json
+        )

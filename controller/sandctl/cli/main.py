@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from sandctl.cli import converge, declare, history, manage, options, see, use
+from sandctl.cli import converge, declare, history, manage, options, ports, see, use
 from sandctl.cli.console import say, tell_error
 from sandctl.errors import InvalidArgument
 from sandctl_policy.errors import InvalidSelection, NotSandboxed, PolicyError, SandctlError
@@ -24,7 +24,17 @@ for _panel, _commands in {
     "Declare": (declare.init, declare.validate, declare.schema, declare.trust, declare.explain, declare.diff),
     "Converge": (converge.plan, converge.reconcile, converge.watch, converge.recreate),
     "See": (see.list_, see.status, history.events),
-    "Use": (use.exec_, use.shell, use.cp, use.mcp, manage.start, manage.stop, manage.rm),
+    "Use": (
+        use.exec_,
+        use.shell,
+        use.cp,
+        ports.forward,
+        ports.browser,
+        use.mcp,
+        manage.start,
+        manage.stop,
+        manage.rm,
+    ),
     "Other": (manage.down,),
 }.items():
     for _command in _commands:

@@ -137,7 +137,7 @@ def down(
 
 
 def build(
-    name: Annotated[str, typer.Argument(help="The recipe, such as base.")],
+    name: Annotated[str, typer.Argument(help="The recipe: base, claude, full or browser.")],
     tag: Annotated[str | None, typer.Option("--tag", "-t", help="Default: sandctl-NAME:latest.")] = None,
     config: options.Config = None,
     as_json: options.Json = False,

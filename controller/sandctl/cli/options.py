@@ -20,6 +20,7 @@ Now = Annotated[bool, typer.Option("--now", help="End running work instead of le
 Purge = Annotated[
     bool, typer.Option("--purge", help="Also delete private storage. Never an agent's own workspace.")
 ]
+Browser = Annotated[bool, typer.Option("--browser", help="Their browsers instead.")]
 Agent = Annotated[
     str | None, typer.Option("--agent", metavar="ID", help="An agent. Default: the default one.")
 ]

@@ -44,7 +44,12 @@ def show_explanation(found: dict[str, Any]) -> None:
 
     _heading("Settings")
     for key, setting in settings.items():
-        if key not in _HEADLINE and setting["value"] not in (None, [], {}):
+        idle = (
+            key.startswith("browser.")
+            and not settings["browser.enabled"]["value"]
+            and key != "browser.enabled"
+        )
+        if key not in _HEADLINE and not idle and setting["value"] not in (None, [], {}):
             _setting(f"  {key}", setting)
 
     _heading("Keys to change")

@@ -27,6 +27,8 @@ _PAST = {
 _LISTS = (
     "agents",
     "tools.",
+    "egress.allow",
+    "browser.binds",
     "hostTools.",
     "mcpServers.",
     "docker.binds",

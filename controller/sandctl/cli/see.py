@@ -28,6 +28,7 @@ def list_(
     session: options.Session = None,
     user: Annotated[str | None, typer.Option("--user", metavar="ID", help="Only this user's.")] = None,
     chat: options.Chat = None,
+    browser: options.Browser = False,
     as_json: options.Json = False,
 ) -> None:
     """List sandboxes, and whether each matches the policy.
@@ -38,9 +39,14 @@ def list_(
 
     with open_existing(context, config, writable=False) as controller:
         targets = controller.view()
-        found = controller.list(Selection(agent, session, user, chat), targets)
+        found = controller.list(Selection(agent, session, user, chat), targets, browsers=browser)
     if as_json:
-        emit({"containers": [info.to_json() for info in found], "browsers": []})
+        emit(
+            {"containers": [], "browsers": []}
+            | {"browsers" if browser else "containers": [i.to_json() for i in found]}
+        )
+    elif browser and not found:
+        say("No browsers. A sandbox has one with browser.enabled, where the `browser` tool is allowed.")
     elif not found and Selection(agent, session, user, chat) != Selection():
         say("No sandbox matches; `sandctl list` alone shows them all.")
     elif not found:
@@ -75,7 +81,7 @@ def _reasons(found: "list[SandboxInfo]") -> None:
         out()
     for info in troubled:
         out(
-            styled(f"{info.key} is "),
+            styled(f"{'the browser of ' if info.is_browser else ''}{info.key} is "),
             styled(info.state, _COLOURS[info.state]),
             styled(": " + info.reason.replace("\n", "\n    ")),
         )
@@ -126,8 +132,9 @@ def _status(controller: "Controller") -> "tuple[dict[str, Any], list[SandboxInfo
         },
         "engine": {"address": controller.reconciler.context.engine.address, "error": engine_error},
         "watcher": watcher,
-        "sandboxes": dict(Counter(info.state for info in found)),
-        "sockets": dict(Counter(info.socket for info in found if info.socket)),
+        "sandboxes": dict(Counter(info.state for info in found if not info.is_browser)),
+        "browsers": dict(Counter(info.state for info in found if info.is_browser)),
+        "sockets": dict(Counter(info.socket for info in found if info.socket and not info.is_browser)),
         "pending": pending,
         "note": idle_policy_note(targets.policy) if controller.source.path or applied else NO_POLICY,
     }
@@ -160,7 +167,7 @@ def _show_status(report: dict[str, Any]) -> None:
         )
     counts = ", ".join(f"{count} {state}" for state, count in report["sandboxes"].items())
     line("sandboxes", "unknown" if engine["error"] else counts or "none")
-    if sockets := ", ".join(f"{count} {state}" for state, count in report["sockets"].items()):
-        line("sockets", sockets)
+    for name in filter(report.get, ("browsers", "sockets")):
+        line(name, ", ".join(f"{count} {state}" for state, count in report[name].items()))
     if report["note"]:
         say(report["note"])

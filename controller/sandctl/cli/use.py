@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -16,7 +16,6 @@ from sandctl_policy.units import parse_duration
 
 if TYPE_CHECKING:
     from sandctl.api.controller import Controller
-    from sandctl.api.routing import Router
     from sandctl.api.selection import Selection
 
 OWN_FAILURE = 125
@@ -32,11 +31,9 @@ Workdir = Annotated[str | None, typer.Option("--workdir", "-w", metavar="DIR", h
 @contextmanager
 def using(
     context: typer.Context, config: str | None, selection: "Selection"
-) -> "Iterator[tuple[Controller, Router, str]]":
-    from sandctl.api.routing import Router
-
-    with open_to_use(context, config) as controller, closing(Router(controller.reconciler)) as router:
-        yield controller, router, selection.key(controller.state.applied.current().targets)
+) -> "Iterator[tuple[Controller, str]]":
+    with open_to_use(context, config) as controller:
+        yield controller, selection.key(controller.state.applied.current().targets)
 
 
 @contextmanager
@@ -93,8 +90,8 @@ def exec_(
     seconds = _seconds(timeout)
     with _own_failures():
         invocation = Invocation.of(command, workdir, _variables(env), seconds)
-        with using(context, config, Selection(agent, session, user, chat)) as (_, router, key):
-            code = attach(router, key, invocation, stdin=interactive, tty=tty)
+        with using(context, config, Selection(agent, session, user, chat)) as (controller, key):
+            code = attach(controller.router, key, invocation, stdin=interactive, tty=tty)
     if code == 127 and len(command) == 1 and " " in command[0]:
         tell("note", "cyan", "for shell text, use: sandctl exec -- sh -c 'TEXT'")
     raise typer.Exit(code)

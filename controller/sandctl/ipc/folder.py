@@ -7,9 +7,9 @@ from functools import cache
 from pathlib import Path
 
 from sandctl.ledger.disk import write_bytes
-from sandctl_policy.spec import SOCKETS
+from sandctl_policy.spec import HOME, SOCKETS
 
-MCP_SOCKET = "mcp.sock"
+MCP_SOCKET, EGRESS_SOCKET, BROWSER_SOCKET = SOCKET_NAMES = ("mcp.sock", "egress.sock", "browser.sock")
 _BRIDGE = """#!/bin/sh
 if ! command -v python3 >/dev/null; then
   echo "sandctl-bridge: this image has no python3; add it, or connect to ${0%/*}/mcp.sock directly" >&2
@@ -31,7 +31,18 @@ def contents() -> dict[str, bytes]:
 
 
 def mode_of(name: str) -> int:
-    return 0o644 if "." in name else 0o755
+    return 0o755 if name == "bridge" else 0o644
+
+
+def names_for(user: str | None) -> dict[str, bytes]:
+    """Entries for a user by number, whom the image may not know. sandctl's own images read them."""
+    uid, _, gid = (user or "").partition(":")
+    if not (uid.isdigit() and gid.isdigit()):
+        return {}
+    return {
+        "passwd": f"agent:x:{uid}:{gid}::{HOME}:/bin/bash\n".encode(),
+        "group": f"agent:x:{gid}:\n".encode(),
+    }
 
 
 def is_furnished(folder: str) -> bool:
@@ -41,7 +52,6 @@ def is_furnished(folder: str) -> bool:
         return False
 
 
-def furnish(folder: str) -> None:
-    if not is_furnished(folder):
-        for name, content in contents().items():
-            write_bytes(os.path.join(folder, name), content, durable=False, mode=mode_of(name))
+def furnish(folder: str, user: str | None = None) -> None:
+    for name, content in (names_for(user) | ({} if is_furnished(folder) else contents())).items():
+        write_bytes(os.path.join(folder, name), content, durable=False, mode=mode_of(name))

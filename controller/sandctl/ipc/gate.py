@@ -2,11 +2,13 @@
 
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from sandctl.ledger.events import EventKind
 from sandctl.ledger.state import State
+from sandctl_policy.identity import is_browser
 from sandctl_policy.targets import Target
 
 _USE_NOTED_FOR = 0.1
@@ -29,9 +31,11 @@ class Quota:
 
 class Gate:
     def __init__(self, state: State, find_key: Callable[[], str | None], now: Callable[[], float]) -> None:
-        self.connections, self.calls, self.bytes = Quota(), Quota(), Quota()
+        self.connections, self.calls, self.bytes, self.streams = Quota(), Quota(), Quota(), Quota()
         self.followers: set[Callable[[], None]] = set()
         """Called whenever the policy may have changed."""
+        self.checker = ThreadPoolExecutor(1, "sandctl-check")
+        """For its large arguments. One thread, so that it can only ever keep itself waiting."""
         self._state = state
         self._find_key = find_key
         self._now = now
@@ -47,6 +51,10 @@ class Gate:
         """None where the policy in force allows no such sandbox."""
         targets = self._state.applied.current().targets
         return None if targets.refusal(self.key) else targets.get(self.key)
+
+    def tool_user(self) -> Target | None:
+        """A browser shares its sandbox's allowed hosts, but none of its tools."""
+        return None if is_browser(self.key) else self.target()
 
     def note(
         self, kind: EventKind, name: str, outcome: str, duration: float | None = None, reason: str = ""

@@ -6,14 +6,16 @@ import json
 import os
 import socket
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from sandctl.forking import keep_from_children
-from sandctl.ipc.folder import MCP_SOCKET
+from sandctl.ipc.folder import BROWSER_SOCKET, EGRESS_SOCKET, MCP_SOCKET
 from sandctl.ipc.gate import Gate
 from sandctl.ipc.inside.bridge import TOO_MANY
+from sandctl.ipc.relay import MOST_STREAMS, refuse
 from sandctl.ipc.sockets import Registered
 from sandctl.ledger import sockets
 from sandctl.ledger.disk import remove_file
@@ -82,7 +84,11 @@ class Server:
             # The socket is the identity: nothing that a client says decides whose it is.
             gate = self._gates.setdefault(folder, Gate(self._state, lambda: self._key_of(slot), self._now))
             self._listeners[folder] = []
-            for name, handle in {MCP_SOCKET: self._mcp}.items():
+            for name, handle in {
+                EGRESS_SOCKET: self._egress,
+                BROWSER_SOCKET: self._browser,
+                MCP_SOCKET: self._mcp,
+            }.items():
                 self._listeners[folder].append(listener := _Listener(os.path.join(folder, name)))
                 self._loop.call_soon_threadsafe(self._listen, listener.socket, gate, handle)
 
@@ -143,6 +149,33 @@ class Server:
         finally:
             gate.connections.give(1)
 
+    async def _egress(self, connection: socket.socket, gate: Gate) -> None:
+        from sandctl.ipc.proxy import Proxy
+
+        await self._counted(connection, gate, Proxy(connection, gate).run)
+
+    async def _browser(self, connection: socket.socket, gate: Gate) -> None:
+        from sandctl.ipc.devtools import join
+
+        if open_browser := self._registered.open_browser:
+            await self._counted(connection, gate, lambda: join(connection, gate, self._state, open_browser))
+
+    async def _counted(
+        self, connection: socket.socket, gate: Gate, serve: Callable[[], Awaitable[None]]
+    ) -> None:
+        if not gate.streams.take(1, MOST_STREAMS):
+            gate.note_flood("egress", "too many connections")
+            if gate.streams.take(1, 2 * MOST_STREAMS):  # past that, not even an answer
+                serve = partial(
+                    refuse, connection, 429, f"this sandbox already has {MOST_STREAMS} connections"
+                )
+            else:
+                return
+        try:
+            await serve()
+        finally:
+            gate.streams.give(1)
+
     async def _tools(self) -> "Toolbox":
         if self._toolbox is None:
             await asyncio.to_thread(importlib.import_module, "sandctl.ipc.session")
@@ -172,9 +205,9 @@ class Server:
         with suppress(Exception):  # whatever is wrong with the state, the next call reports it
             if self._toolbox:
                 self._toolbox.follow()
-            for gate in open_now:
-                for follower in list(gate.followers):
-                    follower()
+        for follower in (follower for gate in open_now for follower in list(gate.followers)):
+            with suppress(Exception):
+                follower()
 
     def tidy(self) -> None:
         with self._lock:

@@ -187,9 +187,12 @@ class Session:
 
     async def _answer(self, from_server: MemoryObjectReceiveStream[SessionMessage]) -> None:
         async for sent in from_server:
-            await self._write(
-                sent.message.model_dump_json(by_alias=True, exclude_unset=True).encode() + b"\n"
-            )
+            try:
+                line = sent.message.model_dump_json(by_alias=True, exclude_unset=True).encode()
+            except ValueError:  # half a surrogate pair, as in a file name that is not UTF-8
+                plain = sent.message.model_dump(by_alias=True, exclude_unset=True)
+                line = json.dumps(plain, ensure_ascii=False).encode(errors="replace")
+            await self._write(line + b"\n")
             if isinstance(sent.message, types.JSONRPCResponse | types.JSONRPCError):
                 self._settle(sent.message.id)
 

@@ -1,6 +1,7 @@
 """Who serves each sandbox's sockets: the watcher, or with none, a process that is using the sandbox."""
 
 import os
+import socket
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -23,10 +24,11 @@ _STANDBY_POLL = 0.25
 
 @dataclass
 class Registered:
-    """The Python tools of this process. `version` rises with each."""
+    """What this process offers beside the policy's own tools. `version` rises with each Python tool."""
 
     tools: "dict[str, PythonTool]"
     version: int = 0
+    open_browser: Callable[[str], socket.socket] | None = None
 
 
 def answers(folder: str) -> bool:

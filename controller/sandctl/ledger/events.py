@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from sandctl.errors import StateError
 from sandctl.ledger.database import Database
+from sandctl_policy.identity import is_browser, owner_of
 
 EventKind = Literal["action", "policy", "server", "tool", "egress"]
 KEPT = 10_000
@@ -28,7 +29,8 @@ class Event:
         return {
             "atMs": round(self.at * 1000),
             "kind": self.kind,
-            "sandbox": self.sandbox or None,
+            "sandbox": owner_of(self.sandbox) or None,
+            "browser": is_browser(self.sandbox),
             "name": self.name,
             "outcome": self.outcome,
             "durationMs": None if self.duration is None else round(self.duration * 1000, 1),

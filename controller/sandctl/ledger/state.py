@@ -60,7 +60,6 @@ class State:
 
     def purge(self, key: str) -> None:
         self.slots.purge(self.slot(key))
-        self.narrowing.set(key, None)
 
     def close(self) -> None:
         self.database.close()

@@ -6,7 +6,8 @@ from typing import Any, ClassVar, Literal
 from sandctl.engine.protocol import Container
 from sandctl.ledger.records import Retirement
 from sandctl.reconcile.desired import Blueprint
-from sandctl_policy.changes import Change
+from sandctl_policy.changes import Change, action_json
+from sandctl_policy.identity import is_browser
 
 SandboxState = Literal["starting", "running", "stale", "draining", "stopped", "dormant", "waiting", "failed"]
 
@@ -24,14 +25,7 @@ class Action:
     due: float = 0
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            "action": self.verb,
-            "resource": self.resource,
-            "key": self.key,
-            "reason": self.reason,
-            "busy": self.busy,
-            "changes": [change.to_json() for change in self.changes],
-        }
+        return action_json(self.verb, self.resource, self.key, self.reason, self.changes, self.busy)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,6 +173,7 @@ class Plan:
             {"key": key, "state": decision.status.state, "reason": decision.status.reason}
             for key, decision in self.decisions.items()
             if (decision.status.state in ("draining", "waiting") or "by hand" in decision.status.reason)
+            and not is_browser(key)
             and not decision.actions
             and not decision.forget
         ]

@@ -9,12 +9,16 @@ from sandctl.ledger.applied import Applied
 from sandctl.ledger.records import Record
 from sandctl.reconcile import labels
 from sandctl.reconcile.context import Context
+from sandctl_policy.identity import is_browser
 
 
 @contextmanager
 def seat(context: Context, applied: Applied, key: str, *, evict: bool) -> Iterator[None]:
     """Counts the sandbox as running for the length of the block, or raises TooManySandboxes."""
     state, most = context.state, applied.policy.controller["maxContainers"]
+    if is_browser(key):  # it comes with its sandbox's place
+        yield
+        return
     place = state.locks.seat(state.slot(key))
     try:
         with state.locks.admission():
@@ -34,7 +38,9 @@ def _make_room(context: Context, applied: Applied, key: str, most: int, evict: b
     running = {
         container.labels[labels.KEY]: container
         for container in context.engine.containers({labels.INSTANCE: state.instance.id})
-        if container.phase == "current" and container.status != "stopped"
+        if container.phase == "current"
+        and container.status != "stopped"
+        and not is_browser(container.labels[labels.KEY])
     }
     records = state.ledger.records()
     running = {k: c for k, c in running.items() if records.get(k, Record(k)).orphaned_at is None}

@@ -72,7 +72,7 @@ class Converger:
         applied = self._state.applied.current()
         snapshot = self._observer.one(applied.targets, key)
         found = replace(snapshot.sandboxes[key], changing=False)
-        snapshot = replace(snapshot, sandboxes={key: found})
+        snapshot = replace(snapshot, sandboxes={**snapshot.sandboxes, key: found})
         return applied, found, plan_one(applied.targets, snapshot, self._context.clock.now(), key, intent)
 
     def keep_books(self, decision: Decision) -> None:

@@ -24,6 +24,7 @@ from sandctl.reconcile.retention import KEPT, expire_storage
 from sandctl.reconcile.snapshot import Found, Seen, Snapshot
 from sandctl_policy.changes import Change, compare
 from sandctl_policy.diff import grants
+from sandctl_policy.identity import is_browser, owner_of
 from sandctl_policy.targets import Targets
 from sandctl_policy.units import format_duration
 
@@ -54,7 +55,13 @@ class Decider:
         if blueprint is None:
             self._orphan()
         else:
-            self._keep_books(blueprint)
+            if (
+                self._found.record
+                or self._found.containers
+                or self._want.goal == "running"
+                or self._want.declared
+            ):
+                self._keep_books(blueprint)
             self._leftovers(blueprint)
             self._sandbox(blueprint)
             self._sockets()
@@ -115,6 +122,9 @@ class Decider:
         record, notes = self._record, self._decision.notes
         if self._found.record is None:
             notes["claimed"] = not self._want.declared
+        owner = self._snapshot.sandboxes.get(owner_of(self._key)) if is_browser(self._key) else None
+        if owner and owner.record and (owner.record.idle_since or 0) > (record.last_used or 0):
+            notes["last_used"] = owner.record.idle_since  # so that its storage lasts as long
         if record.orphaned_at is not None:
             notes["orphaned_at"] = None
         if record.settings is None:
@@ -203,7 +213,10 @@ class Decider:
             self._create(blueprint)
         elif current is None:
             self._decision.forget = (
-                goal == "absent" and not self._want.declared and not self._found.containers
+                goal == "absent"
+                and not self._want.declared
+                and bool(self._found.record)
+                and not self._found.containers
             )
         else:
             difference = drift(current, blueprint, self._controller["ipcDir"])
@@ -215,7 +228,7 @@ class Decider:
             self._decision.status = Status(
                 self._decision.status.state, self._decision.status.reason, **matches
             )
-        if live and current is None:
+        if live and current is None and self._found.record:
             self._decision.notes["settings"] = blueprint.live
 
     def _create(self, blueprint: Blueprint) -> None:

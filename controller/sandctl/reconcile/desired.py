@@ -6,6 +6,7 @@ from typing import Literal
 
 from sandctl.ledger.records import Record
 from sandctl.reconcile.snapshot import Found, Snapshot
+from sandctl_policy.identity import is_browser, owner_of
 from sandctl_policy.spec import ContainerSpec, Fields, config_hash, digest
 from sandctl_policy.targets import Target, Targets
 from sandctl_policy.units import format_duration
@@ -64,15 +65,35 @@ class Wants:
         source = self._targets.declared.get(found.key)
         if refusal := self._targets.refusal(found.key):
             return Want(None, "absent", f"no longer declared: {refusal}")
+        if is_browser(found.key):
+            return self._of_browser(found)
         # With no record the ledger was lost, and a container may well have been asked for.
         if source is None and not (found.record.claimed if found.record else found.containers):
             return Want(None, "absent", "no longer declared")
         target = self._targets.get(found.key)
-        if target not in self._blueprints:
-            self._blueprints[target] = Blueprint.of(target, self._snapshot)
         goal, reason, until = self._goal(found, target)
         reason = reason or (f"declared at {source}" if source else "in use")
-        return Want(self._blueprints[target], goal, reason, source is not None, until)
+        return Want(self._blueprint(target), goal, reason, source is not None, until)
+
+    def _blueprint(self, target: Target) -> Blueprint:
+        if target not in self._blueprints:
+            self._blueprints[target] = Blueprint.of(target, self._snapshot)
+        return self._blueprints[target]
+
+    def _of_browser(self, found: Found) -> Want:
+        """It follows its sandbox, unless it is busy itself."""
+        target, record = self._targets.get(found.key), found.record
+        owner = self.of(self._snapshot.sandboxes.get(owner_of(found.key)) or Found(owner_of(found.key)))
+        if owner.blueprint is None:
+            return Want(None, "absent", "its sandbox is gone")
+        blueprint, starts_itself = self._blueprint(target), target.settings["browser.autoStart"]
+        declared = owner.declared and starts_itself
+        if found.busy:
+            return Want(blueprint, "running", "in use", declared)
+        if not (starts_itself or (record.claimed if record else found.containers)):
+            return Want(blueprint, "absent", "not asked for, and browser.autoStart is false")
+        reason = "its sandbox has one" if owner.goal == "running" else f"its sandbox is {owner.reason}"
+        return Want(blueprint, owner.goal, reason, declared, owner.until)
 
     def _goal(self, found: Found, target: Target) -> tuple[Goal, str, float | None]:
         record, settings = found.record or Record(found.key), target.settings

@@ -73,7 +73,7 @@ def prepare(
     for mount in own:
         _give_to_user(private_folder(mount.source), spec)
     os.chmod(private_folder(sockets), 0o755)
-    furnish(sockets)
+    furnish(sockets, spec.user)
     # Before the container starts, since a setup command may use them.
     context.sockets.serve(sockets, or_here=bool(spec.setup or spec.init))
     own.append(Mount(sockets, SOCKETS, False))

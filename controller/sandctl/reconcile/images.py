@@ -23,6 +23,10 @@ def recipes() -> dict[str, Path]:
 
 
 def build_recipe(engine: Engine, reporter: Reporter, name: str, tag: str) -> None:
+    """Its parents first, where they are missing. One that exists is left alone, since sandboxes follow it."""
+    parent = re.match(r"FROM (sandctl-([\w-]+):latest)", (recipes()[name] / "Dockerfile").read_text())
+    if parent and engine.image_id(parent[1]) is None:
+        build_recipe(engine, reporter, parent[2], parent[1])
     subject = f"building {tag}"
     try:
         engine.build(str(recipes()[name]), tag, lambda line: reporter.progress(subject, line))

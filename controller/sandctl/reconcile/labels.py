@@ -7,6 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from sandctl.ledger.instance import Instance
+from sandctl_policy.identity import is_browser
 from sandctl_policy.spec import SOCKETS, Fields, config_hash
 
 INSTANCE = "sandctl.instance"
@@ -40,7 +41,7 @@ def labels_for(
         INSTANCE_NAME: instance.name,
         SLOT: slot,
         KEY: key,
-        ROLE: "sandbox",
+        ROLE: "browser" if is_browser(key) else "sandbox",
         HASH: config_hash(fields),
         SPEC: json.dumps(fields, sort_keys=True),
         IMAGE: image,

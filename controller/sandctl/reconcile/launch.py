@@ -5,6 +5,7 @@ from contextlib import suppress
 from sandctl.engine.capture import capture
 from sandctl.engine.protocol import Container, Details, Request
 from sandctl.errors import EngineError, EngineUnavailable, SandboxFailed, SetupFailed
+from sandctl.ipc.loopback import Loopback
 from sandctl.ledger.applied import Applied
 from sandctl.reconcile import folders, labels
 from sandctl.reconcile.context import Abandoned, Context
@@ -39,6 +40,10 @@ class Launcher:
         try:
             self._engine.start(container)
             self._require_alive(applied.policy, container, blueprint)
+            if spec.browser:
+                self._await_browser(applied.policy, container, blueprint)
+            for argv in Loopback.of(blueprint.target).listeners.values() if spec.init or spec.setup else ():
+                capture(self._engine, container.id, argv, _PROBE_TIMEOUT)
             if spec.init and not state.slots.initialised(slot):
                 self._run(applied, key, blueprint, container, "initCommand", spec.init)
                 state.slots.set_initialised(slot, True)
@@ -81,9 +86,25 @@ class Launcher:
             clock.sleep(0.1)
         raise SandboxFailed(
             f"the container exited at once, with code {details.exit_code}; the image needs a `sleep` program "
-            f"that runs under this user and these limits{_quoted(policy, self._engine.logs(container.id))}",
+            "(for a browser, python3 and Chromium) that runs under this user and these limits"
+            f"{_quoted(policy, self._engine.logs(container.id))}",
             attempts=_EXIT_ATTEMPTS,
         )
+
+    def _await_browser(self, policy: Policy, container: Container, blueprint: Blueprint) -> None:
+        assert blueprint.spec.browser is not None
+        patience = blueprint.target.settings["browser.autoStartTimeoutMs"] / 1000
+        argv = [*blueprint.spec.command[:-2], "wait", str(blueprint.spec.browser.cdp_port)]
+        step_aside()
+        result = capture(
+            self._engine, container.id, argv, patience, tick=lambda _: self._context.check_open()
+        )
+        if result.exit_code != 0:
+            late = f"did not answer within {format_duration(patience)} (browser.autoStartTimeoutMs)"
+            raise SandboxFailed(
+                f"Chromium {late if result.timed_out else 'did not start'}{_quoted(policy, self._engine.logs(container.id))}",
+                attempts=None if result.timed_out else _EXIT_ATTEMPTS,
+            )
 
     def _run(
         self, applied: Applied, key: str, blueprint: Blueprint, container: Container, name: str, script: str
@@ -105,7 +126,8 @@ class Launcher:
                 raise Abandoned("the policy changed during set-up")
 
         try:
-            result = capture(self._engine, container.id, ["sh", "-c", script], timeout, tick=tick)
+            env = Loopback.of(blueprint.target).env
+            result = capture(self._engine, container.id, ["sh", "-c", script], timeout, env=env, tick=tick)
         finally:
             self._context.reporter.progress(subject, None)
         if result.exit_code == 0:

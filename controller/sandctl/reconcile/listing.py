@@ -7,7 +7,7 @@ from sandctl.reconcile import labels
 from sandctl.reconcile.actions import Decision, SandboxState
 from sandctl.reconcile.reconciler import Survey
 from sandctl.reconcile.snapshot import Found, SocketState
-from sandctl_policy.identity import Key, container_name, slot_name
+from sandctl_policy.identity import Key, container_name, is_browser, owner_of, slot_name
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,7 @@ class SandboxInfo:
     """One sandbox. Times are seconds since the epoch, and None where there is none yet."""
 
     key: str
+    is_browser: bool
     name: str
     agent: str | None
     user: str | None
@@ -31,6 +32,8 @@ class SandboxInfo:
     created_at: float | None
     last_used_at: float | None
     socket: SocketState | None
+    cdp_port: int | None
+    novnc_port: int | None
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -48,6 +51,8 @@ class SandboxInfo:
             "createdAtMs": self.created_at and round(self.created_at * 1000),
             "lastUsedAtMs": self.last_used_at and round(self.last_used_at * 1000),
             "socket": self.socket,
+            **({"cdpPort": self.cdp_port} if self.cdp_port else {}),
+            **({"noVncPort": self.novnc_port} if self.novnc_port else {}),
         }
 
 
@@ -61,16 +66,18 @@ def sandboxes(survey: Survey) -> list[SandboxInfo]:
 
 
 def _info(instance_id: str, found: Found, decision: Decision) -> SandboxInfo:
-    key, status, blueprint = Key.parse(found.key) or Key(), decision.status, decision.blueprint
+    key, status, blueprint = Key.parse(owner_of(found.key)) or Key(), decision.status, decision.blueprint
     container = found.containers[0].container if found.containers else None
     name, image = (container.name, container.labels.get(labels.IMAGE, "")) if container else ("", "")
     if blueprint:
         name = name or container_name(blueprint.spec.prefix, slot_name(instance_id, found.key))
         # One image may have two tags, and the container is not replaced for that.
         image = blueprint.spec.image if status.image_matches else image
+    browser = blueprint.spec.browser if blueprint else None
     created_at = container.created_at if container else None
     return SandboxInfo(
-        key=found.key,
+        key=owner_of(found.key),
+        is_browser=is_browser(found.key),
         name=name,
         agent=key.agent,
         user=key.user,
@@ -87,4 +94,6 @@ def _info(instance_id: str, found: Found, decision: Decision) -> SandboxInfo:
         created_at=created_at,
         last_used_at=(found.record.idle_since if found.record else None) or created_at,
         socket=min(found.sockets.values(), default=None),
+        cdp_port=browser.cdp_port if browser else None,
+        novnc_port=browser.no_vnc_port if browser and browser.no_vnc else None,
     )

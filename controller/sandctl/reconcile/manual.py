@@ -9,6 +9,7 @@ from sandctl.reconcile.actions import Intent
 from sandctl.reconcile.decide import POLL
 from sandctl.reconcile.reconciler import Reconciler
 from sandctl.reconcile.snapshot import Found
+from sandctl_policy.identity import browser_key, is_browser
 
 _REMOVALS_AT_ONCE = 4
 
@@ -20,7 +21,8 @@ def _look(reconciler: Reconciler, key: str) -> Found:
 def stop(reconciler: Reconciler, key: str, *, now: bool = False) -> bool:
     """False where running work keeps it up; it then stops when that ends. `now` ends the work."""
     with reconciler.converger.locked(key):
-        return not _hold(reconciler, key, "stopped", now).busy
+        stopped = not _hold(reconciler, key, "stopped", now).busy
+    return _bring_browser_along(reconciler, key, "stopped", now, False) and stopped
 
 
 def remove(reconciler: Reconciler, key: str, *, purge: bool = False, now: bool = False) -> bool:
@@ -31,7 +33,25 @@ def remove(reconciler: Reconciler, key: str, *, purge: bool = False, now: bool =
         gone = not _hold(reconciler, key, "removed", now, purge=purge).containers
         if purge and not gone:
             raise SandboxBusy(f"work has just started in {key}, so its storage is kept; try again")
-        return gone
+    return _bring_browser_along(reconciler, key, "removed", now, purge) and gone
+
+
+def _bring_browser_along(reconciler: Reconciler, owner: str, hold: Hold, now: bool, purge: bool) -> bool:
+    state, key = reconciler.state, browser_key(owner)
+    if not state.slots.exists(state.slot(key)):
+        return True
+    with reconciler.converger.locked(key):
+        for seen in _look(reconciler, key).containers:
+            if hold == "removed" or (now and seen.busy):
+                reconciler.converger.applier.remove(seen.container, 0 if now else None, f"{hold} by hand")
+        if purge and not _look(reconciler, key).containers:
+            state.purge(key)
+        elif purge:
+            raise SandboxBusy(
+                f"the browser of {owner} is in use, so its profile is kept; end that with --now"
+            )
+        reconciler.converger.converge_locked(key, Intent()).check()
+        return not _look(reconciler, key).busy
 
 
 def _set_hold(reconciler: Reconciler, found: Found, hold: Hold) -> None:
@@ -74,7 +94,7 @@ def down(reconciler: Reconciler, *, purge: bool = False, now: bool = False) -> l
             state.ledger.retire(seen.container.id, Retirement(deadline, True, "sandctl down"), clock.now())
     with ThreadPoolExecutor(_REMOVALS_AT_ONCE) as pool:
         list(pool.map(partial(_take_down, reconciler, deadline, purge), keys))
-    return [key for key, found in sandboxes.items() if found.containers]
+    return [key for key, found in sandboxes.items() if found.containers and not is_browser(key)]
 
 
 def _take_down(reconciler: Reconciler, deadline: float, purge: bool, key: str) -> None:
@@ -85,6 +105,8 @@ def _take_down(reconciler: Reconciler, deadline: float, purge: bool, key: str) -
                 reconciler.context.clock.sleep(POLL / 5)
         if purge:
             state.purge(key)
+            # Only here: after any other purge, a program may still hold the sandbox that it narrowed.
+            state.narrowing.set(key, None)
         # A watcher would bring a declared sandbox straight back, were its hold forgotten.
         applied = state.applied.current()
         if not (key in applied.targets.declared and state.locks.watcher().held_exclusively()):

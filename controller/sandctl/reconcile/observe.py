@@ -13,7 +13,9 @@ from sandctl.ledger.slots import Shelved
 from sandctl.reconcile import labels
 from sandctl.reconcile.context import Context
 from sandctl.reconcile.snapshot import Found, Seen, Snapshot, SocketState
+from sandctl_policy.identity import browser_key, owner_of
 from sandctl_policy.policy import Agent
+from sandctl_policy.spec import SOCKETS
 from sandctl_policy.targets import Targets
 
 _STAND_IN_USER = "1000:1000"
@@ -49,29 +51,39 @@ class Observer:
         for container in self._engine.containers({labels.INSTANCE: state.instance.id}):
             by_key[container.labels[labels.KEY]].append(container)
         records, retirements = state.ledger.records(), state.ledger.retirements()
+        keys = list({**targets.declared, **records, **by_key})
+        if any(agent.settings["browser.enabled"] for agent in targets.policy.agents.values()):
+            keys += [browser for browser in map(browser_key, keys) if not targets.refusal(browser)]
         sandboxes = {
             key: self._found(key, by_key.get(key, []), records.get(key), retirements, cache)
-            for key in {**targets.declared, **records, **by_key}
+            for key in dict.fromkeys(keys)
         }
         return self._snapshot(
             targets, sandboxes, list(targets.policy.agents.values()), self._shelved(targets, sandboxes)
         )
 
     def one(self, targets: Targets, key: str) -> Snapshot:
+        """For a browser, its sandbox too."""
+        state = self._state
+        sandboxes = {known: self._afresh(known) for known in dict.fromkeys((key, owner_of(key)))}
+        found = sandboxes[key]
+        agents = list(targets.get(key).agents) if targets.refusal(key) is None else []
+        kept = None if found.record or found.containers else state.slots.shelved(state.slot(key))
+        return self._snapshot(targets, sandboxes, agents, {} if kept is None else {key: kept})
+
+    def _afresh(self, key: str) -> Found:
         state = self._state
         containers = self._engine.containers(
             {labels.INSTANCE: state.instance.id, labels.SLOT: state.slot(key)}
         )
         retirements = {c.id: stored for c in containers if (stored := state.ledger.retirement(c.id))}
-        found = self._found(key, containers, state.ledger.record(key), retirements, {})
-        agents = list(targets.get(key).agents) if targets.refusal(key) is None else []
-        kept = None if found.record or containers else state.slots.shelved(state.slot(key))
-        return self._snapshot(targets, {key: found}, agents, {} if kept is None else {key: kept})
+        return self._found(key, containers, state.ledger.record(key), retirements, {})
 
     def _snapshot(
         self, targets: Targets, sandboxes: dict[str, Found], agents: list[Agent], shelved: dict[str, Shelved]
     ) -> Snapshot:
-        specs = [targets.of_agent(agent).spec for agent in agents if agent.sandboxed]
+        own = [targets.of_agent(agent) for agent in agents if agent.sandboxed]
+        specs = [target.spec for target in (*own, *filter(None, (target.browser for target in own)))]
         images = {name: self._engine.image_id(name) for name in {spec.image for spec in specs}}
         users = {path: _default_user(path) for path in {None, *(spec.workspace for spec in specs)}}
         instance = self._state.instance
@@ -118,7 +130,11 @@ class Observer:
         changing = bool(pending) and self._state.locks.sandbox(slot).held_exclusively()
         has_storage = bool(containers) or self._state.slots.exists(slot)
         initialised = self._state.slots.initialised(slot)
-        up = (seen.container for seen in (current, *old) if seen and seen.container.status != "stopped")
+        up = (
+            seen.container
+            for seen in (current, *old)
+            if seen and seen.container.status != "stopped" and SOCKETS not in seen.lost
+        )
         folders = filter(None, {labels.socket_folder(container.labels) for container in up})
         sockets = {folder: self._socket_state(folder) for folder in folders if os.path.isdir(folder)}
         return Found(

@@ -7,6 +7,7 @@ from sandctl.reconcile.actions import Decision, Intent, Plan
 from sandctl.reconcile.decide import Decider
 from sandctl.reconcile.desired import Want, Wants
 from sandctl.reconcile.snapshot import Found, Snapshot
+from sandctl_policy.identity import is_browser, owner_of
 from sandctl_policy.targets import Targets
 
 
@@ -18,13 +19,16 @@ def plan(
     sandboxes = {**snapshot.sandboxes, **{key: Found(key, has_storage=True) for key in snapshot.shelved}}
     wanted = [(found, wants.of(found)) for found in sandboxes.values()]
     # The sort is stable, so the order of the file settles ties.
-    running = sorted(((found, want) for found, want in wanted if want.goal == "running"), key=_priority)
+    running = sorted(
+        ((found, want) for found, want in wanted if want.goal == "running" and not is_browser(found.key)),
+        key=_priority,
+    )
     most = targets.policy.controller["maxContainers"]
     left_out = {found.key for found, _ in running[most:] if not found.busy}
     decisions = {}
     for found, want in wanted:
         reason = "asked for" if found.key in renew else None
-        intent = Intent(patient=patient, admitted=found.key not in left_out, renew=reason)
+        intent = Intent(patient=patient, admitted=owner_of(found.key) not in left_out, renew=reason)
         decisions[found.key] = Decider(targets, snapshot, now, found, want, intent).decide()
     return Plan(decisions)
 

@@ -10,6 +10,7 @@ from sandctl.reconcile.actions import Decision, Discard, Intent, Recreate, Serve
 from sandctl.reconcile.planner import plan_one
 from sandctl.reconcile.reconciler import Reconciler
 from sandctl.reconcile.snapshot import Found
+from sandctl_policy.identity import owner_of
 from sandctl_policy.units import format_duration
 
 _USE = Intent(use=True, patient=True)
@@ -33,7 +34,10 @@ def note_use(reconciler: Reconciler, key: str) -> None:
     """Raises where the policy allows no such sandbox."""
     targets = reconciler.state.applied.current().targets
     targets.get(key)
-    reconciler.state.ledger.use(key, reconciler.context.clock.now(), claimed=key not in targets.declared)
+    for used in dict.fromkeys((owner_of(key), key)):
+        reconciler.state.ledger.use(
+            used, reconciler.context.clock.now(), claimed=used not in targets.declared
+        )
 
 
 def look(reconciler: Reconciler, key: str, intent: Intent) -> tuple[Applied, Found, Decision]:

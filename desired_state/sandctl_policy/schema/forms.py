@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from jsonschema import Draft202012Validator, SchemaError
 from jsonschema.validators import validator_for
 
+from sandctl_policy.egress import Entry
 from sandctl_policy.paths import absolute
 from sandctl_policy.units import parse_duration, parse_size
 
@@ -159,6 +160,7 @@ _FORMS: dict[str, Callable[[Any], Any]] = {
     "address": _address,
     "capability": lambda value: _capability_name(value).upper().removeprefix("CAP_"),
     "duration": parse_duration,
+    "egress": lambda value: str(Entry.parse(value)),
     "host": _host,
     "image": _matching(
         r"([\w.-]+(:\d+)?/)?[a-z0-9][a-z0-9._/-]*(:\w[\w.-]{0,127})?(@sha256:[0-9a-f]{64})?",

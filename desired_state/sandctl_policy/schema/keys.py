@@ -19,6 +19,7 @@ from sandctl_policy.schema.parts import (
 from sandctl_policy.schema.tool_keys import HOST_TOOLS, MCP_SERVERS
 
 BASE_IMAGE = "sandctl-base:latest"
+BROWSER_IMAGE = "sandctl-browser:latest"
 
 
 def _script(description: str) -> Schema:
@@ -78,6 +79,25 @@ DOCKER = section(
     dangerouslyAllowContainerNamespaceJoin=unused("OpenClaw's override for `container:` networks."),
 )
 
+BROWSER = section(
+    "A companion container with Chromium. An agent's own values are ignored under scope `shared`.",
+    enabled=flag("Give each sandbox one, where the `browser` tool is allowed.", False),
+    image=text("Its image, which needs python3 and Chromium.", BROWSER_IMAGE, "image"),
+    containerPrefix=text("The start of its name.", "sandctl-browser-", "prefix"),
+    headless=flag("Run with no screen, and so no noVNC.", False),
+    enableNoVnc=flag("Offer its screen as a web page.", True),
+    noVncEnabled=flag("A newer spelling of enableNoVnc."),
+    autoStart=flag("Run it whenever its sandbox runs. Otherwise it starts when the host asks for it.", True),
+    autoStartTimeoutMs=count("How long Chromium may take to answer.", 30_000),
+    cdpPort=count("The DevTools port, in the browser's container and in its sandbox.", 9222, 1024, 65535),
+    vncPort=count("The VNC port, in its container.", 5900, 1024, 65535),
+    noVncPort=count("The noVNC port, in its container.", 6080, 1024, 65535),
+    network=text("Its network. Default: the sandbox's.", form="network"),
+    binds=texts("Host paths to mount in it. It gets none of `docker.binds`.", form="bind"),
+    allowHostControl=unused("Whether OpenClaw's browser tool may drive the host's browser."),
+    cdpSourceRange=unused("Who may reach the DevTools port; here only its sandbox and the host can."),
+)
+
 SANDBOX = section(
     "Whether and how an agent is sandboxed.",
     mode=choice("Which sessions are sandboxed.", "off", "non-main", "all", default="off"),
@@ -104,7 +124,14 @@ SANDBOX = section(
         maxAgeDays=_period("Replace a container this many days old; 0 never.", 7),
         workspaceDays=_period("Delete private storage after this many idle days; 0 never.", 0),
     ),
-    browser=unused("A companion browser."),
+    egress=section(
+        "What a sandbox with no network may still reach, through sandctl's proxy.",
+        allow=texts(
+            "Hosts, as `name`, `*.name` or an address, with an optional `:port`; else 80 and 443.",
+            form="egress",
+        ),
+    ),
+    browser=BROWSER,
     ssh=unused("OpenClaw's SSH backend."),
     sessionToolsVisibility=unused("Which sessions OpenClaw's session tools see."),
 )

@@ -20,6 +20,13 @@ _NAMES = {
 }
 
 
+_OPT_OUT = flag(
+    "Let it run in, and be given, what a sandbox can write. Only its script is then approved, so it must not "
+    "take code or settings from there, as git, make and `python -m` do.",
+    False,
+)
+
+
 def _cwd() -> Schema:
     return text(
         "Where it runs. Default: this file's folder, or an empty one where a sandbox can write that.",
@@ -37,6 +44,7 @@ HOST_TOOLS = mapping(
         command=secret(texts("The program and its arguments. No shell reads them.")),
         env=variables("Its variables, beside PATH, HOME, the locale and the caller's identity."),
         cwd=_cwd(),
+        dangerouslyUseSandboxFiles=_OPT_OUT,
         timeout=quantity("How long a call may take.", "interval", "30s"),
     )
     | {"required": ["command"]},
@@ -51,6 +59,7 @@ MCP_SERVERS = mapping(
         args=value("array", "Its arguments.", items=secret({"type": "string"})),
         env=variables("Its variables, beside PATH, HOME and the locale."),
         cwd=_cwd(),
+        dangerouslyUseSandboxFiles=_OPT_OUT,
         url=secret(text("Its address.", form="url")),
         headers=mapping(
             "Sent with each request.", secret(text("A value.")), propertyNames={"pattern": "^[A-Za-z0-9_-]+$"}

@@ -8,7 +8,7 @@ from secrets import token_hex
 from sandctl.channel.plain.command import PlainCommand
 from sandctl.channel.plain.guard import Guard
 from sandctl.channel.transport import Command
-from sandctl.engine.protocol import STDOUT, Engine
+from sandctl.engine.protocol import STDERR, STDOUT, Engine
 from sandctl.errors import file_error
 from sandctl_policy.errors import SandctlError
 
@@ -72,6 +72,14 @@ stat "$1" >/dev/null
 if [ -L "$1" ] || [ ! -d "$1" ]; then rm -f "$1"; elif [ "$2" ]; then rm -rf "$1"; else rmdir "$1"; fi
 """
 _MAKE = '[ -d "$1" ] || [ ! -e "$1" ] || fail "File exists"; mkdir -p "$1"'
+# With bash, or else with nc, which can't say whether it has connected.
+_CONNECT = """
+if command -v bash >/dev/null; then
+  exec bash -c 'exec 3<>"/dev/tcp/127.0.0.1/$0" || exit; printf + >&2; read -r -n 1; cat <&0 >&3 & cat <&3; kill $!' "$1"
+fi
+grep -qi ":$(printf %04x "$1") 0*:0000 0A" /proc/net/tcp /proc/net/tcp6 && command -v nc >/dev/null || exit
+printf + >&2; read -r go; exec nc 127.0.0.1 "$1"
+"""
 _KEPT_COMPLAINT = 8192
 
 
@@ -94,6 +102,13 @@ class Plain:
 
     def run(self, command: Command, *, tty: bool = False) -> PlainCommand:
         return PlainCommand(self._engine, self._container_id, self._guard, command, tty=tty)
+
+    def connect(self, port: int) -> PlainCommand | None:
+        running = self.run(Command(["/bin/sh", "-c", _CONNECT, "sh", str(port)], "/", has_stdin=True))
+        if running.read() == (STDERR, b"+") and running.write(b"\n"):
+            return running
+        running.cancel(abandon=True)
+        return None
 
     def _script(
         self, script: str, path: str, *arguments: str, chunks: Iterable[bytes] | None = None

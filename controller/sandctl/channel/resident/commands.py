@@ -9,8 +9,10 @@ import struct
 import subprocess
 import termios
 import time
+from contextlib import suppress
 
 from sandctl.channel.resident import wire
+from sandctl.channel.resident.sockets import is_free
 from sandctl.channel.resident.sweep import sweep
 
 TYPE_CHECKING = False
@@ -51,6 +53,13 @@ def _start(request: Request, argv: list[str]) -> subprocess.Popen[bytes]:
 
 
 def run(call: Call, request: Request) -> Task:
+    # Each time, so that one that was killed is back for the next command.
+    for port, argv in request["listeners"]:
+        if is_free(port):
+            with suppress(OSError, subprocess.SubprocessError):
+                subprocess.run(
+                    argv, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, timeout=10, check=False
+                )
     try:
         process = _start(request, request["argv"])
     except OSError as error:

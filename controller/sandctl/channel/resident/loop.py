@@ -9,7 +9,7 @@ import select
 import signal
 from contextlib import suppress
 
-from sandctl.channel.resident import commands, files, wire
+from sandctl.channel.resident import commands, files, sockets, wire
 from sandctl.channel.resident.call import Call
 
 TYPE_CHECKING = False
@@ -28,6 +28,8 @@ def _ping(call: Call, request: Request) -> Task:
 _OPERATIONS: dict[str, Callable[[Call, Request], Task]] = {
     "ping": _ping,
     "run": commands.run,
+    "connect": sockets.connect,
+    "accept": sockets.accept,
     "read": files.read,
     "write": files.write,
     "stat": files.describe,

@@ -5,9 +5,6 @@ from typing import Any
 from sandctl.engine.protocol import Request
 from sandctl_policy.spec import HOME, ContainerSpec, Limits
 
-# Not `infinity`, which some builds of busybox refuse.
-KEEP_ALIVE = ["sleep", "2147483647"]
-
 
 def limits_payload(limits: Limits) -> dict[str, int]:
     return {
@@ -25,8 +22,8 @@ def create_payload(request: Request, labels: dict[str, str]) -> dict[str, Any]:
     ulimits = ((name, *limit.split(":")) for name, limit in sorted(spec.ulimits.items()))
     return {
         "Image": spec.image,
-        "Entrypoint": KEEP_ALIVE[:1],
-        "Cmd": KEEP_ALIVE[1:],
+        "Entrypoint": spec.command[:1],
+        "Cmd": spec.command[1:],
         "Healthcheck": {"Test": ["NONE"]},
         "StopSignal": "SIGTERM",
         "User": spec.user,

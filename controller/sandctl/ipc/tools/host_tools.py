@@ -19,6 +19,7 @@ from sandctl_policy.programs import Definition
 
 MOST_OUTPUT = 4 * 1024 * 1024
 _SHOWN_OF_A_FAILURE = 4000
+_LINGER = 0.2
 
 
 def host_tool(definition: Definition, policy: Policy, state: State) -> Tool:
@@ -48,19 +49,30 @@ async def _run(definition: Definition, policy: Policy, state: State, call: Call)
         )
     except OSError as error:
         raise ToolError(f"{definition.name} can't be started on the host: {error.strerror}") from None
-    ended = False
+    kept = bytearray(), bytearray()
+    pumps = asyncio.gather(
+        _feed(process, call), _drain(process.stdout, kept[0]), _drain(process.stderr, kept[1])
+    )
+    ended = asyncio.gather(pumps, process.wait())
     try:
-        _, out, err = await asyncio.gather(
-            _feed(process, call), _drain(process.stdout), _drain(process.stderr)
-        )
-        code, ended = await process.wait(), True
-    finally:
-        if not ended:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-    if code:
+        # A daemon that it leaves may never close the pipes.
+        while not ended.done() and process.returncode is None:
+            await asyncio.wait([ended], timeout=_LINGER)
+        await asyncio.wait([ended], timeout=_LINGER)
+    except asyncio.CancelledError:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        raise
+    out, err = (
+        data[:MOST_OUTPUT].decode(errors="replace") + "\n[cut at 4 MiB]" * (len(data) > MOST_OUTPUT)
+        for data in kept
+    )
+    if process.returncode:
         said = policy.redact(f"{out}\n{err}").strip()[-_SHOWN_OF_A_FAILURE:]
-        raise ToolError(f"{definition.name} exited with code {code}" + (f":\n{said}" if said else ""))
+        where = " (in an empty folder, since a sandbox can write the policy's)" if launch.moved else ""
+        raise ToolError(
+            f"{definition.name} exited with code {process.returncode}{where}" + (f":\n{said}" if said else "")
+        )
     return text_result(out)
 
 
@@ -72,9 +84,6 @@ async def _feed(process: asyncio.subprocess.Process, call: Call) -> None:
     process.stdin.close()
 
 
-async def _drain(pipe: asyncio.StreamReader | None) -> str:
-    kept, cut = bytearray(), False
+async def _drain(pipe: asyncio.StreamReader | None, kept: bytearray) -> None:
     while pipe and (data := await pipe.read(256 * 1024)):
-        cut = cut or len(kept) + len(data) > MOST_OUTPUT
-        kept += data[: MOST_OUTPUT - len(kept)]
-    return kept.decode(errors="replace") + ("\n[cut at 4 MiB]" if cut else "")
+        kept += data[: MOST_OUTPUT + 1 - len(kept)]

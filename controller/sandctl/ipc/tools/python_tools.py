@@ -8,7 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import cache, partial
-from typing import Any, get_type_hints
+from typing import Any, get_args, get_type_hints
 
 from mcp import types
 from mcp.server.mcpserver.utilities.func_metadata import func_metadata
@@ -51,13 +51,19 @@ class PythonTool:
         self._find_loop = find_loop
         try:
             hints = get_type_hints(function)
-            self._caller_names = [name for name, hint in hints.items() if hint is Caller and name != "return"]
+            self._caller_names = [
+                name for name, hint in hints.items() if Caller in (hint, *get_args(hint)) and name != "return"
+            ]
             self._metadata = func_metadata(function, skip_names=self._caller_names)
             schema = self._metadata.arg_model.model_json_schema(by_alias=True)
         except Exception as error:
             raise InvalidArgument(
                 f"the signature of {self.name} can't be made a JSON Schema: {error}"
             ) from None
+        if "Caller" in schema.get("$defs", {}):
+            raise InvalidArgument(
+                f"in {self.name}, an agent could forge a Caller; give it a parameter of its own"
+            )
         schema.pop("title", None)
         listing = types.Tool(
             name=self.name,
@@ -80,7 +86,7 @@ class PythonTool:
             loop = self._find_loop()
             value = await asyncio.wrap_future(
                 asyncio.run_coroutine_threadsafe(
-                    invoke(), loop if loop and loop.is_running() else _spare_loop()
+                    _contained(invoke), loop if loop and loop.is_running() else _spare_loop()
                 )
             )
         else:
@@ -88,6 +94,16 @@ class PythonTool:
         result = self._metadata.convert_result(value)
         assert isinstance(result, types.CallToolResult)
         return result
+
+
+async def _contained(invoke: Callable[[], Any]) -> Any:
+    """These would otherwise end the loop, or pass for the caller's own cancellation."""
+    try:
+        return await invoke()
+    except (SystemExit, KeyboardInterrupt, asyncio.CancelledError) as error:
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise
+        raise RuntimeError(f"the tool raised {type(error).__name__}") from error
 
 
 async def _on_own_thread(invoke: Callable[[], Any], call: Call) -> Any:

@@ -42,9 +42,11 @@ class Tool:
         return validator_for(schema, Draft202012Validator)(schema, registry=Registry())
 
     def fault_in(self, arguments: dict[str, Any]) -> str | None:
-        error = best_match(islice(self._validator.iter_errors(arguments), 20))
+        error = best_match(islice(self._validator.iter_errors(arguments), 1))
         return error and f"invalid arguments at {error.json_path[:200]}: {error.message[-500:]}"
 
 
 def text_result(text: str, *, failed: bool = False) -> types.CallToolResult:
-    return types.CallToolResult(content=[types.TextContent(type="text", text=text)], is_error=failed)
+    return types.CallToolResult(
+        content=[types.TextContent(type="text", text=text.encode(errors="replace").decode())], is_error=failed
+    )

@@ -2,6 +2,7 @@
 
 import asyncio
 import builtins
+import json
 import time
 import traceback
 from collections.abc import Callable
@@ -25,6 +26,7 @@ from sandctl_policy.targets import Target
 from sandctl_policy.units import format_duration
 
 MOST_CALLS = 32
+_CHECKED_IN_PLACE = 1024
 
 
 class Toolbox:
@@ -76,7 +78,7 @@ class Toolbox:
 
     def known(self, gate: Gate) -> builtins.list[types.Tool]:
         self.follow()
-        target, narrowed = gate.target(), self._state.narrowing.of(gate.key)
+        target, narrowed = gate.tool_user(), self._state.narrowing.of(gate.key)
         return [
             tool.listing
             for name, tool in sorted(self._all(target).items())
@@ -85,12 +87,12 @@ class Toolbox:
 
     async def list(self, gate: Gate) -> builtins.list[types.Tool]:
         self.follow()
-        await asyncio.gather(*(server.started() for server in self._servers(gate.target())))
+        await asyncio.gather(*(server.started() for server in self._servers(gate.tool_user())))
         return self.known(gate)
 
     def _authorise(self, gate: Gate, name: str) -> tuple[Tool | None, Verdict | None]:
         self.follow()
-        target = gate.target()
+        target = gate.tool_user()
         tool = self._all(target).get(name)
         if target is None:
             return None, None
@@ -125,6 +127,12 @@ class Toolbox:
         ):
             await server.started()
             tool, found = self._authorise(gate, name)
+            if not server.tools:
+                return (
+                    text_result("its server is down; on the host, see `sandctl events`", failed=True),
+                    "error",
+                    "its server is down",
+                )
         if tool is None or found is None or not found.allowed:
             # One answer for both, so that a sandbox can't learn what exists for others.
             refusal = (
@@ -137,10 +145,14 @@ class Toolbox:
             )
         deadline = asyncio.timeout(tool.timeout)
         try:
-            if fault := tool.fault_in(arguments):
-                return text_result(fault, failed=True), "refused", "its arguments don't match its schema"
-            with gate.working():
-                async with deadline:
+            async with deadline:
+                if len(json.dumps(arguments)) > _CHECKED_IN_PLACE:
+                    fault = await asyncio.wrap_future(gate.checker.submit(tool.fault_in, arguments))
+                else:
+                    fault = tool.fault_in(arguments)
+                if fault:
+                    return text_result(fault, failed=True), "refused", "its arguments don't match its schema"
+                with gate.working():
                     result = await tool.run(Call(Caller.of(gate.key), arguments, lambda: self._hold(gate)))
         except ToolError as error:
             return text_result(self.follow().redact(str(error)), failed=True), "error", ""
@@ -159,6 +171,9 @@ class Toolbox:
                 "error",
                 type(error).__name__,
             )
+        for part in result.content if result.is_error else ():
+            if isinstance(part, types.TextContent):
+                part.text = self.follow().redact(part.text)
         return result, "error" if result.is_error else "ok", ""
 
     @staticmethod

@@ -87,7 +87,9 @@ class Upstream:
             self._reporter.warning(
                 "an MCP server is down", server=name, retry_in=f"{pause:g}s", error=problem, **log
             )
-            self._state.events.add(time.time(), "server", "", name, "failed", reason=problem)
+            self._state.events.add(
+                time.time(), "server", "", name, "failed", reason="; see ".join([problem, *log.values()])
+            )
             await asyncio.sleep(pause)
 
     async def _run_once(self) -> None:

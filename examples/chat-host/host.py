@@ -1,16 +1,14 @@
 """A small agent host: each user's chat has its own sandbox, and the agent's tool calls run in it.
 
-Run it with `python examples/agent_host.py`. A script stands in for the model.
+Run it with `python examples/chat-host/host.py`. A script stands in for the model.
 """
 
 import asyncio
+from pathlib import Path
 
-from sandctl import AsyncSandboxManager, SandctlError
+from sandctl import AsyncSandboxManager, Caller, SandctlError
 
-POLICY = {
-    "controller": {"name": "agent-host-example"},
-    "agents": {"defaults": {"sandbox": {"mode": "all", "scope": "session", "docker": {"pidsLimit": 256}}}},
-}
+POLICY = Path(__file__).with_name("sandctl.yaml")
 
 
 async def on_message(manager: AsyncSandboxManager, user: str, chat: str, text: str) -> str:
@@ -33,6 +31,13 @@ async def converse(manager: AsyncSandboxManager, user: str, messages: list[str])
 
 async def main() -> None:
     async with AsyncSandboxManager(POLICY) as manager:
+
+        @manager.tool
+        async def send_message(text: str, caller: Caller) -> str:
+            """Sends a message to the user. An agent in the sandbox finds this through /run/sandctl/mcp.json."""
+            print(f"to {caller.user}: {text!r}")
+            return "sent"
+
         await asyncio.gather(
             converse(manager, "ann", ["buy tea", "call the bank", "water the plants"]),
             converse(manager, "bo", ["$(rm -rf ~) is only text here"]),

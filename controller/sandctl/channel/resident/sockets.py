@@ -1,0 +1,94 @@
+"""Connections inside the sandbox, carried over the stream.
+
+A frame on STDERR says that one is made. An empty frame on STDOUT says that its far end has stopped writing.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import socket
+from contextlib import suppress
+
+from sandctl.channel.resident import wire
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from sandctl.channel.resident.call import Call, Request, Task
+
+_listeners: dict[str, socket.socket] = {}
+
+
+def is_free(port: int) -> bool:
+    with socket.socket() as probe, suppress(OSError):
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        probe.bind(("127.0.0.1", port))
+        return True
+    return False
+
+
+def connect(call: Call, request: Request) -> Task:
+    for family, host in ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1")):
+        try:
+            connection = socket.socket(family)
+        except OSError:
+            continue
+        with connection:
+            connection.setblocking(False)
+            if connection.connect_ex((host, request["port"])) not in (0, errno.EINPROGRESS):
+                continue
+            while not (yield [], [connection.fileno()], None):
+                pass
+            if not connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                return (yield from _carry(call, connection))
+    raise OSError(errno.ECONNREFUSED, "refused")
+
+
+def accept(call: Call, request: Request) -> Task:
+    """The next connection to a socket that stands in for one of the host's."""
+    path = request["path"]
+    if path not in _listeners or request["take_over"]:
+        _listeners[path] = listener = socket.socket(socket.AF_UNIX)
+        with suppress(FileNotFoundError):
+            os.unlink(path)
+        listener.bind(path)
+        listener.listen(128)
+        listener.setblocking(False)
+    listener = _listeners[path]
+    while True:
+        with suppress(BlockingIOError):
+            connection, _ = listener.accept()
+            break
+        yield [listener.fileno()], [], None
+    with connection:
+        connection.setblocking(False)
+        return (yield from _carry(call, connection))
+
+
+def _carry(call: Call, connection: socket.socket) -> Task:
+    call.send(wire.STDERR, b"+")
+    unsent, reading, writing = memoryview(b""), True, True
+    while True:
+        with suppress(BlockingIOError):
+            while writing and (unsent or call.inbox):
+                unsent = unsent or memoryview(call.take())
+                try:
+                    unsent = unsent[connection.send(unsent) :]
+                except (BrokenPipeError, ConnectionResetError):
+                    writing = False
+        if writing and call.input_ended and not unsent and not call.inbox:
+            writing = False
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_WR)
+        if not reading and not writing:
+            return {}
+        wanted = [connection.fileno()]
+        if (
+            (yield wanted if reading and call.credit > 0 else [], wanted if writing and unsent else [], None)
+            and reading
+            and call.credit > 0
+        ):
+            with suppress(BlockingIOError):
+                call.send(wire.STDOUT, data := connection.recv(wire.CHUNK))
+                reading = bool(data)

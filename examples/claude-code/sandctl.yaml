@@ -1,0 +1,24 @@
+# Claude Code on this folder, with one host tool, and no host to reach but its own API. From here:
+#
+#   sandctl exec -it --env ANTHROPIC_API_KEY -- claude --mcp-config /run/sandctl/mcp.json
+#
+# The first run builds the image. The agent can write this file too, so a change to it, or to the
+# tool's script, counts only after `sandctl trust`.
+controller: {name: claude-example}
+agents:
+  list:
+    - id: claude
+      workspace: .
+      sandbox:
+        mode: all
+        workspaceAccess: rw
+        egress: {allow: [api.anthropic.com]}
+        docker:
+          image: sandctl-claude:latest
+          memory: 4g
+          env: {CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC: 1}
+tools: {sandbox: {tools: {alsoAllow: [disk_space]}}}
+hostTools:
+  disk_space:
+    description: Says how much room is left on the host's disk.
+    command: [./disk-space.sh]
