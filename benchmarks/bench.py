@@ -8,28 +8,33 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import docker
+
 IMAGE = "sandctl-base:latest"
+TMPFS = ["/tmp", "/var/tmp", "/run"]
+MOUNTS = {"workspace": "/workspace", "home": "/home/sandbox", "sockets": "/run/sandctl:ro"}
+HARDENING = {
+    "network_mode": "none",
+    "cap_drop": ["ALL"],
+    "security_opt": ["no-new-privileges"],
+    "init": True,
+    "mem_limit": "2g",
+    "nano_cpus": 10**9,
+    "pids_limit": 1024,
+}
 # sandctl's defaults, as far as llm-sandbox runs under them: it needs a writable root.
 LLM_SANDBOX = {
     "image": IMAGE,
     "skip_environment_setup": True,
     "keep_template": True,
     "workdir": "/tmp",
-    "runtime_configs": {
-        "network_mode": "none",
-        "user": "1000:1000",
-        "cap_drop": ["ALL"],
-        "security_opt": ["no-new-privileges"],
-        "init": True,
-        "mem_limit": "2g",
-        "nano_cpus": 10**9,
-        "pids_limit": 1024,
-    },
+    "runtime_configs": {"user": "1000:1000", **HARDENING},
 }
 
 
@@ -90,6 +95,43 @@ class Instance:
 
     def run(self, *arguments: str) -> None:
         subprocess.run(self.command(*arguments), check=True, capture_output=True)
+
+
+class Raw:
+    """Containers like sandctl's, by the engine's API alone."""
+
+    def __init__(self, folder: Path) -> None:
+        self.api = docker.from_env(max_pool_size=16).api
+        self._folder = folder
+        self._made: list[str] = []
+
+    def volumes(self) -> list[str]:
+        own = tempfile.mkdtemp(dir=self._folder)
+        for name in MOUNTS:
+            os.mkdir(f"{own}/{name}")
+        return [f"{own}/{name}:{target}" for name, target in MOUNTS.items()]
+
+    def start(self) -> str:
+        host = self.api.create_host_config(
+            binds=self.volumes(), tmpfs=dict.fromkeys(TMPFS, ""), read_only=True, **HARDENING
+        )
+        made = self.api.create_container(
+            IMAGE, entrypoint=["sleep", "infinity"], user="1000:1000", host_config=host
+        )["Id"]
+        self._made.append(made)
+        self.api.start(made)
+        return str(made)
+
+    def close(self) -> None:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(lambda made: self.api.remove_container(made, force=True), self._made))
+        self._made = []
+
+
+def seconds(action: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    action()
+    return time.perf_counter() - began
 
 
 @contextmanager

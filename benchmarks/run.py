@@ -1,6 +1,7 @@
 """Runs sandctl and its peers on one engine, prints medians and ratios, and can write them as JSON."""
 
 import argparse
+import compileall
 import importlib
 import json
 import os
@@ -9,9 +10,11 @@ from pathlib import Path
 
 import docker
 
+import sandctl
+import sandctl_policy
 from bench import Results
 
-SUITES = ("reaction", "channel", "tools", "egress")
+SUITES = ("reaction", "channel", "tools", "egress", "sessions", "fleet", "scale")
 
 
 def main() -> None:
@@ -29,6 +32,9 @@ def main() -> None:
         "engine": docker.from_env().version()["Version"],
     }
     print(machine)
+    # As an installer would, since a checkout may have no bytecode.
+    for package in (sandctl, sandctl_policy):
+        compileall.compile_dir(package.__path__[0], quiet=1)
     results = Results()
     for suite in arguments.suites or SUITES:
         importlib.import_module(suite).measure(results)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from sandctl_policy.identity import is_browser, owner_of
+from sandctl_policy.identity import is_browser, owner_of, spare_agent
 from sandctl_policy.spec import Fields
 from sandctl_policy.targets import ACCESS_ORDER
 from sandctl_policy.tree import Unresolved
@@ -155,6 +155,8 @@ def action_json(
 ) -> dict[str, Any]:
     """One action of a plan or a diff. A browser goes by its sandbox's key, and its own keys' names."""
     listed = [change.to_json() for change in changes]
+    if spare_agent(key) and resource == "sandbox":
+        resource = "spare"
     if is_browser(key):
         resource = "browser" if resource == "sandbox" else f"browser {resource}"
         for change in listed:

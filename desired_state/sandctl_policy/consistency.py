@@ -148,6 +148,21 @@ def _without_effect(policy: Policy, agent: Agent) -> Iterator[Fault]:
             )
         elif not find_session(policy, agent.id, node.value).sandboxed:
             yield Fault(node.source, "the main session has no sandbox under mode non-main")
+    if settings["pool"] and (settings["scope"] != "session" or settings["workspaceAccess"] == "rw"):
+        why = (
+            "its workspace is not private under rw"
+            if settings["scope"] == "session"
+            else f"its scope is {settings['scope']}"
+        )
+        yield Fault(
+            settings.source("pool"),
+            f"no session of agent {agent.id} can take a spare, since {why}; only a user's chat can",
+        )
+    if settings["pool"] >= policy.controller["maxContainers"]:
+        yield Fault(
+            settings.source("pool"),
+            "spares count toward controller.maxContainers, and give way first; raise that",
+        )
     if settings["browser.enabled"] and not (browser := verdict([agent], "browser", "built-in")).allowed:
         message = (
             f"agent {agent.id} gets no browser, since that tool is denied: {browser.reason}; {browser.fix}"

@@ -130,7 +130,7 @@ def _sandbox_changes(old: Target, new: Target) -> list[Change]:
 
 def _agent_fields(agent: Agent) -> Fields:
     root = agent.settings.nodes["workspaceRoot"]
-    fields = {key: agent.settings[key] for key in ("mode", "scope", "backend")}
+    fields = {key: agent.settings[key] for key in ("mode", "scope", "backend", "pool")}
     return fields | {"workspaceRoot": root.value if root.source.key else None}
 
 

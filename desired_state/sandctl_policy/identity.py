@@ -78,6 +78,20 @@ def owner_of(key: str) -> str:
     return key.removeprefix(_BROWSER)
 
 
+def spare_key(agent: str, number: int | str) -> str:
+    return f"spare:{agent}:{number}"
+
+
+def spare_agent(key: str) -> str | None:
+    """Whose pool it is in; None for any other key."""
+    return key.split(":")[1] if key.startswith("spare:") else None
+
+
+def parts_of(key: str) -> Key:
+    """For any key that sandctl keeps, a browser's and a spare's included."""
+    return Key.parse(owner_of(key)) or Key(spare_agent(key))
+
+
 def slot_name(instance_id: str, key: str) -> str:
     """Safe as a folder name anywhere. Only the digest tells keys apart; the slug is for people."""
     digest = hashlib.sha256(f"{instance_id}\n{key}".encode()).hexdigest()[: _DIGEST_LENGTH * 2]

@@ -6,7 +6,7 @@ from functools import cached_property
 from sandctl_policy.access import may_use_server, verdict
 from sandctl_policy.egress import Egress
 from sandctl_policy.errors import InvalidSelection, NotSandboxed
-from sandctl_policy.identity import Key, is_browser, owner_of
+from sandctl_policy.identity import Key, is_browser, owner_of, spare_agent
 from sandctl_policy.policy import Agent, Policy
 from sandctl_policy.programs import Definition
 from sandctl_policy.reading.files import decode
@@ -115,7 +115,15 @@ class Targets:
         return None
 
     def get(self, text: str) -> Target:
-        if is_browser(text) and not is_browser(owner_of(text)):
+        if (
+            (pooled := self.policy.agents.get(spare_agent(text) or ""))
+            and pooled.sandboxed
+            and pooled.settings["pool"]
+        ):
+            return self._target((pooled,), pooled.id, True)
+        if spare_agent(text):
+            raise InvalidSelection(f"agent {spare_agent(text)} has no pool")
+        if is_browser(text) and Key.parse(owner_of(text)):
             owner = self.get(owner_of(text))
             if owner.browser is None:
                 raise InvalidSelection(f"{owner_of(text)} has no browser; {_how_to_get_a_browser(owner)}")
@@ -134,6 +142,14 @@ class Targets:
         if key.user is None and scoped_key(agent, key.session or "main") != key:
             raise InvalidSelection(f"the scope of agent {agent.id} is {agent.settings['scope']}")
         return self._target((agent,), agent.id, key.user is not None)
+
+    def pool_for(self, text: str) -> str | None:
+        """The agent whose spares could serve this key: it is a session's or a chat's, with a private workspace."""
+        key = Key.parse(text)
+        if key is None or key.agent is None or (key.session, key.user) == (None, None) or self.refusal(text):
+            return None
+        target = self.get(text)
+        return key.agent if target.settings["pool"] and target.spec.workspace_access != "rw" else None
 
     def of_agent(self, agent: Agent) -> Target:
         """What the agent's sessions get, or would get if it were sandboxed."""

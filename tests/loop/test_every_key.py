@@ -50,6 +50,7 @@ SANDBOX = {
     "docker.extraHosts": (["files.example.org:192.0.2.10"], "recreate"),
     "docker.binds": (["../data:/data:ro"], "recreate"),
     "docker.dangerouslyAllowHostAccess": (False, "refused", ALLOW | {"docker.apparmorProfile": "unconfined"}),
+    "pool": (1, "create", {"scope": "session"}),
     "egress.allow": (["example.org"], "update"),
     "browser.enabled": (True, "create", BROWSING | {"browser.enabled": False}),
     "browser.image": ("IMAGE", "recreate", BROWSING),

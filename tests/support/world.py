@@ -17,6 +17,7 @@ from sandctl.api.selection import Selection
 from sandctl.engine.capture import capture
 from sandctl.ledger.instance import Instance
 from sandctl.ledger.locks import Locks
+from sandctl.ledger.state import State
 from sandctl.reconcile.source import PolicySource
 from sandctl.watch.watcher import Watcher
 from support.cli import sandctl
@@ -191,10 +192,11 @@ class World:
 
     def containers(self, key=None):
         instance = Instance.read(self.state)
-        labels = (
-            {"sandctl.instance": instance.id} | ({"sandctl.key": key} if key else {}) if instance else None
-        )
-        return self.engine.containers(labels) if labels else []
+        found = self.engine.containers({"sandctl.instance": instance.id}) if instance else []
+        return [container for container in found if key in (None, self.key_of(container))]
+
+    def key_of(self, container):
+        return State(str(self.state), self.name, writable=False).key_of(container.labels["sandctl.key"])
 
     def ids(self):
         return sorted(container.id for container in self.containers())
@@ -203,7 +205,7 @@ class World:
         return next((c for c in self.containers(key) if c.phase == "current"), None)
 
     def running(self):
-        return sorted(c.labels["sandctl.key"] for c in self.containers() if c.status == "running")
+        return sorted(self.key_of(c) for c in self.containers() if c.status == "running")
 
     def memory(self, key="agent:main"):
         container = self.current(key)

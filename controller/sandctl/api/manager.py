@@ -19,7 +19,7 @@ from sandctl.watch.logs import LogReporter
 from sandctl.watch.watcher import Watcher
 from sandctl_policy.consistency import advice
 from sandctl_policy.explain import explain
-from sandctl_policy.identity import browser_key
+from sandctl_policy.identity import Key, browser_key
 from sandctl_policy.load import Origin
 from sandctl_policy.reading.discovery import find_policy
 from sandctl_policy.targets import Targets
@@ -128,7 +128,9 @@ class SandboxManager:
     ) -> Sandbox:
         """One that is declared, or has a container or files. It starts nothing. Raises SandboxNotFound."""
         state, targets = self._controller.state, self._targets()
-        key = Selection(agent, session, user, chat).key(targets, state.ledger.records())
+        key = Selection(agent, session, user, chat).key(
+            targets, set(filter(Key.parse, state.ledger.records()))
+        )
         if not (key in targets.declared or state.ledger.record(key) or state.slots.exists(state.slot(key))):
             raise SandboxNotFound(f"there is no sandbox {key}; get_or_create makes one")
         return Sandbox(self._controller, key)
@@ -141,10 +143,12 @@ class SandboxManager:
         agent: str | None = None,
         session: str | None = None,
         browser: bool = False,
+        spares: bool = False,
     ) -> builtins.list[SandboxInfo]:
         """All sandboxes, or those that match what is given. With `browser`, their browsers instead."""
         self._router.require_open()
-        return self._controller.list(Selection(agent, session, user, chat), browsers=browser)
+        found = self._controller.list(Selection(agent, session, user, chat), browsers=browser)
+        return [info for info in found if spares or not info.is_spare]
 
     def explain(
         self, *, agent: str | None = None, session: str | None = None, tool: str | None = None

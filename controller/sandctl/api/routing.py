@@ -202,7 +202,7 @@ class Router:
             # Not `note_use`: the end of work must not lift a stop that has been waiting for it.
             for key in {route.key, owner_of(route.key)}:
                 self._state.ledger.change(key, last_used=self._context.clock.now())
-            self.upkeep.check(route.key, route.container_id, route.serving.applied.revision)
+        self.upkeep.check(route.key, route.container_id, route.serving.applied.revision)
 
     def cut_off(self, key: str, container_id: str) -> WorkInterrupted | None:
         """Why sandctl ended the work in this container, if it did."""

@@ -4,7 +4,7 @@ from collections.abc import Container
 from dataclasses import dataclass
 
 from sandctl_policy.errors import InvalidSelection
-from sandctl_policy.identity import Key, agent_id, owner_of
+from sandctl_policy.identity import Key, agent_id, owner_of, parts_of, spare_agent
 from sandctl_policy.sessions import chat_key, session_key
 from sandctl_policy.targets import Targets
 
@@ -33,6 +33,8 @@ class Selection:
             return (
                 wanted if wanted in known else str(chat_key(targets.policy, self.user, self.chat, self.agent))
             )
+        if spare_agent(self.session or "") and self.session in known:
+            return str(self.session)
         listed = Key.parse(self.session or "")
         if listed and self.agent and listed.agent not in (None, agent_id(self.agent)):
             raise InvalidSelection(
@@ -49,7 +51,7 @@ class Selection:
 
     def matches(self, targets: Targets, text: str) -> bool:
         """For commands on many sandboxes, where what is not set matches all."""
-        key = Key.parse(text := owner_of(text)) or Key()
+        key, text = parts_of(text), owner_of(text)
         agents = [key.agent] if key.agent else [agent.id for agent in targets.sharers]
         if self.session is not None:
             return text == self.key(targets, {text})

@@ -1,10 +1,12 @@
 """This process's open transports, one for each container."""
 
 import threading
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from sandctl.engine.protocol import Engine
+from sandctl.errors import EngineError
 
 if TYPE_CHECKING:
     from sandctl.channel.plain.transport import Plain
@@ -49,6 +51,15 @@ class Connections:
                 if not entry.best.alive:
                     entry.best = self._plain(entry, container_id)
             return entry.best
+
+    def open_ahead(self, container_id: str) -> None:
+        entry = self._open.get(container_id)
+        if entry is None or not (entry.lock.locked() or (entry.best and entry.best.alive)):
+            threading.Thread(target=self._try, args=(container_id,), name="sandctl-open", daemon=True).start()
+
+    def _try(self, container_id: str) -> None:
+        with suppress(EngineError):  # its first use tries again, and reports it
+            self.to(container_id)
 
     def plain(self, container_id: str) -> "Plain":
         entry = self._entry(container_id)

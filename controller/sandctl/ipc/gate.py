@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from sandctl.ledger.events import EventKind
 from sandctl.ledger.state import State
-from sandctl_policy.identity import is_browser
+from sandctl_policy.identity import is_browser, spare_agent
 from sandctl_policy.targets import Target
 
 _USE_NOTED_FOR = 0.1
@@ -44,7 +44,9 @@ class Gate:
 
     @property
     def key(self) -> str:
-        self._key = self._key or self._find_key()
+        # A spare's changes when it is claimed.
+        if self._key is None or spare_agent(self._key):
+            self._key = self._find_key()
         return self._key or ""
 
     def target(self) -> Target | None:
@@ -53,8 +55,8 @@ class Gate:
         return None if targets.refusal(self.key) else targets.get(self.key)
 
     def tool_user(self) -> Target | None:
-        """A browser shares its sandbox's allowed hosts, but none of its tools."""
-        return None if is_browser(self.key) else self.target()
+        """A browser shares its sandbox's allowed hosts, but none of its tools. A spare is nobody's yet."""
+        return None if is_browser(self.key) or spare_agent(self.key) else self.target()
 
     def note(
         self, kind: EventKind, name: str, outcome: str, duration: float | None = None, reason: str = ""

@@ -6,6 +6,7 @@ import json
 import os
 import socket
 import threading
+import weakref
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from functools import partial
@@ -64,7 +65,7 @@ class Server:
         self._now = now
         self._lock = threading.Lock()
         self._listeners: dict[str, list[_Listener]] = {}
-        self._gates: dict[str, Gate] = {}
+        self._gates: weakref.WeakSet[Gate] = weakref.WeakSet()
         self._tasks: set[asyncio.Task[None]] = set()
         self._toolbox: Toolbox | None = None
         self._following: asyncio.TimerHandle | None = None
@@ -82,7 +83,9 @@ class Server:
         with self._lock:
             self._withdraw(folder)
             # The socket is the identity: nothing that a client says decides whose it is.
-            gate = self._gates.setdefault(folder, Gate(self._state, lambda: self._key_of(slot), self._now))
+            # A new one each time, since a spare's folder is used again after its taker is purged.
+            gate = Gate(self._state, lambda: self._key_of(slot), self._now)
+            self._gates.add(gate)
             self._listeners[folder] = []
             for name, handle in {
                 EGRESS_SOCKET: self._egress,
@@ -94,7 +97,7 @@ class Server:
 
     def _key_of(self, slot: str) -> str | None:
         claim = self._state.slots.find(slot)
-        return claim.key if claim else None
+        return claim.key if claim else self._state.slots.taker(slot)
 
     def _listen(
         self,
@@ -189,7 +192,7 @@ class Server:
 
         async def serve() -> None:
             (await self._tools()).built_in_only = True
-            gate = self._gates[key] = Gate(self._state, lambda: key, self._now)
+            self._gates.add(gate := Gate(self._state, lambda: key, self._now))
             self._following = self._loop.call_later(_FOLLOW_EVERY, self._follow)
             await self._guarded(connection, self._mcp(connection, gate))
 
@@ -199,8 +202,9 @@ class Server:
     def _follow(self) -> None:
         if self._following:
             self._following.cancel()
-        open_now = [gate for gate in list(self._gates.values()) if gate.followers]
-        busy = open_now or self._tasks or any(gate.connections.used for gate in list(self._gates.values()))
+        with self._lock:
+            open_now = [gate for gate in self._gates if gate.connections.used or gate.streams.used]
+        busy = open_now or self._tasks
         self._following = self._loop.call_later(_FOLLOW_EVERY, self._follow) if busy else None
         with suppress(Exception):  # whatever is wrong with the state, the next call reports it
             if self._toolbox:
@@ -215,7 +219,6 @@ class Server:
                 folder for folder in self._listeners if not self.serves(folder) and not os.path.isdir(folder)
             ]:
                 self._withdraw(folder)
-                del self._gates[folder]
         self._loop.call_soon_threadsafe(self._follow)
 
     def _withdraw(self, folder: str) -> None:

@@ -62,6 +62,7 @@ class Retirement:
     reason: str
 
 
+_STARTS_WITH = "key > :prefix AND key < :prefix || '~'"
 _COLUMNS = "key, claimed, first_served, last_used, hold, orphaned_at, settings, failure, container"
 
 
@@ -82,6 +83,19 @@ class Ledger:
 
     def record(self, key: str) -> Record | None:
         return next(map(_record, self._run(f"SELECT {_COLUMNS} FROM sandboxes WHERE key = ?", [key])), None)
+
+    def served_keys(self, prefix: str) -> list[str]:
+        """Oldest first."""
+        query = f"SELECT key FROM sandboxes WHERE {_STARTS_WITH} AND first_served IS NOT NULL ORDER BY rowid"
+        return [key for (key,) in self._run(query, {"prefix": prefix})]
+
+    def lift_holds(self, prefix: str) -> None:
+        self._run(
+            f"UPDATE sandboxes SET hold = NULL WHERE {_STARTS_WITH} AND hold IS NOT NULL", {"prefix": prefix}
+        )
+
+    def drop(self, key: str) -> None:
+        self._run("DELETE FROM sandboxes WHERE key = ?", [key])
 
     def container_of(self, key: str) -> str | None:
         return next(

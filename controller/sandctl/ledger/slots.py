@@ -9,13 +9,17 @@ from dataclasses import dataclass
 
 from sandctl.errors import StateError
 from sandctl.ledger.disk import names_in, private_folder, read_json, remove_file, write_bytes, write_json
+from sandctl_policy.identity import slot_name
 
 
 @dataclass(frozen=True)
 class Claim:
+    """`origin` is the slot that it was made as, which names its storage, sockets and containers for life."""
+
     slot: str
     key: str
     storage: str
+    origin: str
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,7 @@ class Shelved:
 class Slots:
     def __init__(self, state_folder: str, instance_id: str) -> None:
         self._folder = os.path.join(state_folder, "slots")
+        self._spent = os.path.join(state_folder, "spent")
         self._instance_id = instance_id
 
     def own_part(self, root: str) -> str:
@@ -46,15 +51,56 @@ class Slots:
 
     def find(self, slot: str) -> Claim | None:
         stored = read_json(self._file(slot, "claim.json"))
-        return None if stored is None else Claim(slot, stored["key"], stored["storage"])
+        if stored is None:
+            return None
+        key = stored["key"]
+        if (
+            slot_name(self._instance_id, key) != slot
+        ):  # a hand-over that was cut short, so it is still the spare's
+            key = (read_json(os.path.join(self._spent, slot)) or {}).get("spare", key)
+        return Claim(slot, key, stored["storage"], os.path.basename(stored["storage"]))
 
     def claims(self) -> Iterator[Claim]:
         yield from filter(None, map(self.find, names_in(self._folder)))
+
+    def hand_over(self, spare: str, key: str) -> None:
+        """Makes a spare's slot the key's. The caller holds both locks.
+
+        The mark spends the spare, so that no crash lets it be given twice. The rename commits the claim.
+        """
+        source, target = (slot_name(self._instance_id, known) for known in (spare, key))
+        claim = self.find(source)
+        if claim is None:
+            raise StateError(f"{spare} has lost its slot")
+        mark = {"spare": spare, "key": key}
+        write_json(os.path.join(private_folder(self._spent), source), mark, replace=False)
+        write_json(self._file(source, "claim.json"), {"key": key, "storage": claim.storage})
+        os.rename(os.path.join(self._folder, source), os.path.join(self._folder, target))
+        write_json(os.path.join(self._spent, ".latest"), {"spare": spare}, durable=False)
+
+    def is_spent(self, origin: str) -> bool:
+        return os.path.exists(os.path.join(self._spent, origin))
+
+    def taker(self, origin: str) -> str | None:
+        """The key that has the spare that was made as `origin`."""
+        mark = read_json(os.path.join(self._spent, origin))
+        claim = mark and self.find(slot_name(self._instance_id, mark["key"]))
+        return claim.key if claim and claim.origin == origin else None
+
+    def latest_spare_number(self) -> int:
+        """Only a place to start looking for a free one."""
+        with suppress(StateError):
+            return int(
+                (read_json(os.path.join(self._spent, ".latest")) or {}).get("spare", "0").rpartition(":")[2]
+            )
+        return 0
 
     def claim(self, slot: str, key: str, root: str) -> Claim:
         """A slot that exists stays where it is, whatever `root` now says."""
         if found := self.find(slot):
             return found
+        if self.is_spent(slot):
+            raise StateError(f"{key} has been given out already")
         private_folder(os.path.join(private_folder(self._folder), slot))
         with suppress(FileExistsError):
             content = {"key": key, "storage": os.path.join(self.own_part(root), slot)}
@@ -90,6 +136,8 @@ class Slots:
             self.set_initialised(slot, False)
             delete_tree(claim.storage)
         delete_tree(os.path.join(self._folder, slot))
+        if claim:
+            remove_file(os.path.join(self._spent, claim.origin))
 
 
 def delete_tree(path: str) -> None:

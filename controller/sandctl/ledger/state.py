@@ -14,7 +14,7 @@ from sandctl.ledger.processes import Processes
 from sandctl.ledger.records import Ledger
 from sandctl.ledger.registry import Registry
 from sandctl.ledger.slots import Slots
-from sandctl_policy.identity import slot_name
+from sandctl_policy.identity import slot_name, spare_agent
 from sandctl_policy.policy import Policy
 
 
@@ -44,6 +44,15 @@ class State:
 
     def slot(self, key: str) -> str:
         return slot_name(self.instance.id, key)
+
+    def origin(self, key: str) -> str:
+        """The slot that names the key's containers and sockets: a spare's, where it took one."""
+        claim = self.slots.find(self.slot(key))
+        return claim.origin if claim else self.slot(key)
+
+    def key_of(self, labelled: str) -> str:
+        """Whose a container is. A label can't change, so a claim outranks it."""
+        return (spare_agent(labelled) and self.slots.taker(self.slot(labelled))) or labelled
 
     def put_in_force(self, policy: Policy) -> bool:
         """Whether it differed from the one in force."""

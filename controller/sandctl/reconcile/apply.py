@@ -34,21 +34,21 @@ class Applier:
         self._state = context.state
         self._launcher = Launcher(context)
 
-    def apply(self, applied: Applied, action: Action, *, evict: bool = False) -> None:
-        """Raises SandboxBusy where work has started since the plan was made."""
+    def apply(self, applied: Applied, action: Action, *, use: bool = False) -> None:
+        """With `use`, a caller is waiting for the sandbox. Raises SandboxBusy where work has started since the plan was made."""
         match action:
             case Create():
-                with capacity.seat(self._context, applied, action.key, evict=evict):
+                with capacity.seat(self._context, applied, action.key, evict=use):
                     self._serve(
                         action.key,
                         action.blueprint,
-                        self._launcher.launch(applied, action.key, action.blueprint),
+                        self._launcher.launch(applied, action.key, action.blueprint, awaited=use),
                     )
             case Recreate():
-                with capacity.seat(self._context, applied, action.key, evict=evict):
+                with capacity.seat(self._context, applied, action.key, evict=use):
                     self._recreate(applied, action)
             case Start():
-                with capacity.seat(self._context, applied, action.key, evict=evict):
+                with capacity.seat(self._context, applied, action.key, evict=use):
                     self._start(applied, action)
             case Update():
                 self._update(action)

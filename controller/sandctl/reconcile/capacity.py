@@ -9,7 +9,7 @@ from sandctl.ledger.applied import Applied
 from sandctl.ledger.records import Record
 from sandctl.reconcile import labels
 from sandctl.reconcile.context import Context
-from sandctl_policy.identity import is_browser
+from sandctl_policy.identity import is_browser, spare_agent
 
 
 @contextmanager
@@ -36,7 +36,7 @@ def _make_room(context: Context, applied: Applied, key: str, most: int, evict: b
     # Before the listing, so that a sandbox that finishes starting meanwhile is in one or the other.
     seated = state.locks.seated()
     running = {
-        container.labels[labels.KEY]: container
+        state.key_of(container.labels[labels.KEY]): container
         for container in context.engine.containers({labels.INSTANCE: state.instance.id})
         if container.phase == "current"
         and container.status != "stopped"
@@ -50,7 +50,11 @@ def _make_room(context: Context, applied: Applied, key: str, most: int, evict: b
     idle_first = sorted(
         (records[k] for k in running if k in records), key=lambda record: record.idle_since or 0
     )
-    for record in idle_first if evict else []:
+    # Spares give way first, and to any sandbox.
+    for spare in [] if spare_agent(key) else filter(spare_agent, running):
+        if excess > 0 and _evict(context, spare, running[spare]):
+            excess -= 1
+    for record in [record for record in idle_first if not spare_agent(record.key)] if evict else []:
         always_on = (
             not applied.targets.refusal(record.key) and applied.targets.get(record.key).settings["alwaysOn"]
         )
@@ -68,8 +72,13 @@ def _evict(context: Context, key: str, container: Container) -> bool:
         with context.work.quiet(container) as idle:
             if not idle or not lock.acquire(wait=False):
                 return False
-            context.state.ledger.change(key, hold="evicted")
-            context.engine.stop(container)
+            if not spare_agent(key):
+                context.state.ledger.change(key, hold="evicted")
+                context.engine.stop(container)
+            elif context.state.key_of(key) == key:
+                context.engine.remove(container.id)
+            else:  # it has just been claimed
+                return False
     finally:
         lock.release()
     context.state.events.add(

@@ -29,6 +29,7 @@ from sandctl.reconcile.observe import Observer
 from sandctl.reconcile.planner import plan_one
 from sandctl.reconcile.snapshot import Found
 from sandctl_policy.errors import SandctlError
+from sandctl_policy.identity import spare_agent
 
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 1.0, 300.0
 _MOST_ROUNDS = 8
@@ -127,7 +128,7 @@ class Converger:
                     self.applier.demote(action.predecessor)
                 self._images.obtain(action.blueprint.spec.image)
                 return False
-            self._apply(applied, action, result, evict=intent.use)
+            self._apply(applied, action, result, use=intent.use)
             if isinstance(action, Prune) and (not isinstance(action, Discard) or _is_current(action, found)):
                 return False
         if found.record and found.record.failure and due and len(due) == len(decision.actions):
@@ -136,9 +137,9 @@ class Converger:
             self.forget(applied, found.record or Record(decision.key))
         return True
 
-    def _apply(self, applied: Applied, action: Action, result: Result, *, evict: bool = False) -> None:
+    def _apply(self, applied: Applied, action: Action, result: Result, *, use: bool = False) -> None:
         began = time.monotonic()
-        self.applier.apply(applied, action, evict=evict)
+        self.applier.apply(applied, action, use=use)
         result.done.append(action)
         name = action.verb if action.resource == "sandbox" else f"{action.verb} {action.resource}"
         took = time.monotonic() - began
@@ -163,6 +164,9 @@ class Converger:
         """Drops all but the storage of a sandbox that has no container. The caller holds its lock."""
         state = self._state
         slot = state.slot(record.key)
+        if spare_agent(record.key):
+            self._forget_spare(applied, record.key)
+            return
         before = state.slots.shelved(slot) or Shelved(self._context.clock.now(), None)
         keep_days = record.had("prune.workspaceDays") if record.settings else before.keep_days
         state.slots.shelve(slot, Shelved(record.last_wanted or before.since, keep_days))
@@ -170,6 +174,15 @@ class Converger:
             remove_sockets(self._context, applied.policy, record.key)
             state.locks.seat(slot).delete()
             state.locks.sandbox(slot).delete()
+
+    def _forget_spare(self, applied: Applied, key: str) -> None:
+        state, slot = self._state, self._state.slot(key)
+        if state.slots.taker(slot) is None:
+            remove_sockets(self._context, applied.policy, key)
+            state.purge(key)
+        state.ledger.drop(key)
+        state.locks.seat(slot).delete()
+        state.locks.sandbox(slot).delete()
 
     def _note_failure(self, applied: Applied, decision: Decision, error: Exception) -> None:
         subject = decision.blueprint.subject if decision.blueprint else ""

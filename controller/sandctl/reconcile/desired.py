@@ -6,7 +6,7 @@ from typing import Literal
 
 from sandctl.ledger.records import Record
 from sandctl.reconcile.snapshot import Found, Snapshot
-from sandctl_policy.identity import is_browser, owner_of
+from sandctl_policy.identity import is_browser, owner_of, spare_agent
 from sandctl_policy.spec import ContainerSpec, Fields, config_hash, digest
 from sandctl_policy.targets import Target, Targets
 from sandctl_policy.units import format_duration
@@ -65,6 +65,15 @@ class Wants:
         source = self._targets.declared.get(found.key)
         if refusal := self._targets.refusal(found.key):
             return Want(None, "absent", f"no longer declared: {refusal}")
+        if spare_agent(found.key):
+            target = self._targets.get(found.key)
+            if found.spent:
+                return Want(None, "absent", "a claim on it was cut short")
+            if found.record and found.record.hold == "removed":
+                return Want(
+                    self._blueprint(target), "absent", "removed by hand, until the next new session", True
+                )
+            return Want(self._blueprint(target), "running", f"pool is {target.settings['pool']}", True)
         if is_browser(found.key):
             return self._of_browser(found)
         # With no record the ledger was lost, and a container may well have been asked for.

@@ -12,6 +12,7 @@ from sandctl.reconcile import labels
 from sandctl.reconcile.context import Context
 from sandctl.reconcile.desired import Blueprint
 from sandctl.reconcile.labels import Folder
+from sandctl_policy.identity import spare_agent
 from sandctl_policy.paths import beneath
 from sandctl_policy.policy import Policy
 from sandctl_policy.refusals import MountRules, host_mounts
@@ -62,8 +63,10 @@ def prepare(
     state, spec = context.state, blueprint.spec
     check_sources(context, policy, blueprint)
     slot = state.slot(key)
-    storage = state.slots.claim(slot, key, blueprint.target.settings["workspaceRoot"]).storage
-    sockets = state.slots.sockets(slot, policy.controller["ipcDir"])
+    if spare_agent(key):  # what an earlier one's set-up left was made under another policy
+        state.purge(key)
+    claim = state.slots.claim(slot, key, blueprint.target.settings["workspaceRoot"])
+    storage, sockets = claim.storage, state.slots.sockets(claim.origin, policy.controller["ipcDir"])
     private = {_guarded(os.path.dirname(folder)) for folder in (storage, sockets)}
     if not os.path.isdir(storage):
         state.slots.set_initialised(slot, False)
@@ -93,7 +96,12 @@ def prepare(
 
 
 def remove_sockets(context: Context, policy: Policy, key: str) -> None:
-    delete_tree(context.state.slots.sockets(context.state.slot(key), policy.controller["ipcDir"]))
+    folder = context.state.slots.sockets(context.state.origin(key), policy.controller["ipcDir"])
+    # Moved first, or whoever serves it could put a socket back while it is being emptied.
+    delete_tree(aside := f"{folder}.gone")
+    with suppress(FileNotFoundError):
+        os.rename(folder, aside)
+    delete_tree(aside)
     context.sockets.tidy()
 
 

@@ -30,15 +30,18 @@ class Launcher:
         self._engine = context.engine
         self._proven: set[str] = set()
 
-    def launch(self, applied: Applied, key: str, blueprint: Blueprint) -> Container:
+    def launch(self, applied: Applied, key: str, blueprint: Blueprint, *, awaited: bool = False) -> Container:
         """A pending container. Where this fails, none is left."""
         state, spec = self._context.state, blueprint.spec
         slot = state.slot(key)
         mounts, mounted = folders.prepare(self._context, applied.policy, key, blueprint)
-        marks = labels.labels_for(state.instance, slot, key, spec.image, blueprint.fields, mounted)
-        container = self._engine.create(Request(container_name(spec.prefix, slot), marks, spec, mounts))
+        origin = state.origin(key)
+        marks = labels.labels_for(state.instance, origin, key, spec.image, blueprint.fields, mounted)
+        container = self._engine.create(Request(container_name(spec.prefix, origin), marks, spec, mounts))
         try:
             self._engine.start(container)
+            if awaited:
+                self._context.connections.open_ahead(container.id)
             self._require_alive(applied.policy, container, blueprint)
             if spec.browser:
                 self._await_browser(applied.policy, container, blueprint)

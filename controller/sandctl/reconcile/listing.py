@@ -7,7 +7,7 @@ from sandctl.reconcile import labels
 from sandctl.reconcile.actions import Decision, SandboxState
 from sandctl.reconcile.reconciler import Survey
 from sandctl.reconcile.snapshot import Found, SocketState
-from sandctl_policy.identity import Key, container_name, is_browser, owner_of, slot_name
+from sandctl_policy.identity import container_name, is_browser, owner_of, parts_of, spare_agent
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,7 @@ class SandboxInfo:
 
     key: str
     is_browser: bool
+    is_spare: bool
     name: str
     agent: str | None
     user: str | None
@@ -59,18 +60,18 @@ class SandboxInfo:
 def sandboxes(survey: Survey) -> list[SandboxInfo]:
     decisions, snapshot = survey.plan.decisions, survey.snapshot
     return [
-        _info(snapshot.instance_id, found, decisions[key])
+        _info(found, decisions[key])
         for key, found in snapshot.sandboxes.items()
         if found.containers or (found.record and not decisions[key].forget)
     ]
 
 
-def _info(instance_id: str, found: Found, decision: Decision) -> SandboxInfo:
-    key, status, blueprint = Key.parse(owner_of(found.key)) or Key(), decision.status, decision.blueprint
+def _info(found: Found, decision: Decision) -> SandboxInfo:
+    key, status, blueprint = parts_of(found.key), decision.status, decision.blueprint
     container = found.containers[0].container if found.containers else None
     name, image = (container.name, container.labels.get(labels.IMAGE, "")) if container else ("", "")
     if blueprint:
-        name = name or container_name(blueprint.spec.prefix, slot_name(instance_id, found.key))
+        name = name or container_name(blueprint.spec.prefix, found.origin)
         # One image may have two tags, and the container is not replaced for that.
         image = blueprint.spec.image if status.image_matches else image
     browser = blueprint.spec.browser if blueprint else None
@@ -78,6 +79,7 @@ def _info(instance_id: str, found: Found, decision: Decision) -> SandboxInfo:
     return SandboxInfo(
         key=owner_of(found.key),
         is_browser=is_browser(found.key),
+        is_spare=spare_agent(found.key) is not None,
         name=name,
         agent=key.agent,
         user=key.user,

@@ -7,9 +7,10 @@ from sandctl.errors import SandboxBusy, SandboxNotFound
 from sandctl.ledger.records import Hold, Record, Retirement
 from sandctl.reconcile.actions import Intent
 from sandctl.reconcile.decide import POLL
+from sandctl.reconcile.folders import remove_sockets
 from sandctl.reconcile.reconciler import Reconciler
 from sandctl.reconcile.snapshot import Found
-from sandctl_policy.identity import browser_key, is_browser
+from sandctl_policy.identity import browser_key, is_browser, spare_agent
 
 _REMOVALS_AT_ONCE = 4
 
@@ -54,6 +55,12 @@ def _bring_browser_along(reconciler: Reconciler, owner: str, hold: Hold, now: bo
         return not _look(reconciler, key).busy
 
 
+def _purge(reconciler: Reconciler, key: str) -> None:
+    # First, since only its claim says which folder is its own.
+    remove_sockets(reconciler.context, reconciler.state.applied.current().policy, key)
+    reconciler.state.purge(key)
+
+
 def _set_hold(reconciler: Reconciler, found: Found, hold: Hold) -> None:
     """The time to its storage's expiry starts again: whoever did not ask to purge it expects it kept."""
     ledger, now = reconciler.state.ledger, reconciler.context.clock.now()
@@ -75,7 +82,7 @@ def _hold(reconciler: Reconciler, key: str, hold: Hold, now: bool, *, purge: boo
         # Before converging, which gives up the lock's file once the sandbox is forgotten.
         kept = [s for s in found.containers if not reconciler.converger.applier.remove(s.container, None, "")]
         if not kept:
-            state.purge(key)
+            _purge(reconciler, key)
     reconciler.converger.converge_locked(key, Intent()).check()
     return _look(reconciler, key)
 
@@ -103,11 +110,13 @@ def _take_down(reconciler: Reconciler, deadline: float, purge: bool, key: str) -
         for seen in _look(reconciler, key).containers:
             while not converger.applier.remove(seen.container, deadline, "sandctl down"):
                 reconciler.context.clock.sleep(POLL / 5)
-        if purge:
-            state.purge(key)
+        if purge and state.key_of(key) == key:
+            _purge(reconciler, key)
             # Only here: after any other purge, a program may still hold the sandbox that it narrowed.
             state.narrowing.set(key, None)
         # A watcher would bring a declared sandbox straight back, were its hold forgotten.
         applied = state.applied.current()
-        if not (key in applied.targets.declared and state.locks.watcher().held_exclusively()):
+        if not (
+            (key in applied.targets.declared or spare_agent(key)) and state.locks.watcher().held_exclusively()
+        ):
             converger.forget(applied, state.ledger.record(key) or Record(key))

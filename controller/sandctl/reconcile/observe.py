@@ -2,8 +2,10 @@
 
 import os
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import count, islice
 
 from sandctl.engine.protocol import Container, Details
 from sandctl.errors import ContainerGone
@@ -13,7 +15,7 @@ from sandctl.ledger.slots import Shelved
 from sandctl.reconcile import labels
 from sandctl.reconcile.context import Context
 from sandctl.reconcile.snapshot import Found, Seen, Snapshot, SocketState
-from sandctl_policy.identity import browser_key, owner_of
+from sandctl_policy.identity import browser_key, owner_of, spare_agent, spare_key
 from sandctl_policy.policy import Agent
 from sandctl_policy.spec import SOCKETS
 from sandctl_policy.targets import Targets
@@ -39,8 +41,11 @@ class Observer:
             }
 
     def forget_sandbox(self, key: str) -> None:
+        origin = self._state.origin(key)
         self._details = {
-            known: kept for known, kept in self._details.copy().items() if kept[0].labels[labels.KEY] != key
+            known: kept
+            for known, kept in self._details.copy().items()
+            if kept[0].labels[labels.SLOT] != origin
         }
 
     def everything(self, targets: Targets, *, cached: bool = False) -> Snapshot:
@@ -49,9 +54,10 @@ class Observer:
         cache = self._details if cached else {}
         by_key: dict[str, list[Container]] = defaultdict(list)
         for container in self._engine.containers({labels.INSTANCE: state.instance.id}):
-            by_key[container.labels[labels.KEY]].append(container)
+            by_key[state.key_of(container.labels[labels.KEY])].append(container)
         records, retirements = state.ledger.records(), state.ledger.retirements()
         keys = list({**targets.declared, **records, **by_key})
+        keys += self._new_spares(targets, keys)
         if any(agent.settings["browser.enabled"] for agent in targets.policy.agents.values()):
             keys += [browser for browser in map(browser_key, keys) if not targets.refusal(browser)]
         sandboxes = {
@@ -61,6 +67,23 @@ class Observer:
         return self._snapshot(
             targets, sandboxes, list(targets.policy.agents.values()), self._shelved(targets, sandboxes)
         )
+
+    def _new_spares(self, targets: Targets, keys: list[str]) -> Iterator[str]:
+        """Numbered, not random, so that two processes that plan at once mean the same ones."""
+        state = self._state
+
+        def unspent(key: str) -> bool:
+            return not state.slots.is_spent(state.slot(key))
+
+        for agent in (
+            agent for agent in targets.policy.agents.values() if agent.sandboxed and agent.settings["pool"]
+        ):
+            have = {key for key in keys if spare_agent(key) == agent.id}
+            numbered = (
+                spare_key(agent.id, number) for number in count(state.slots.latest_spare_number() + 1)
+            )
+            wanting = agent.settings["pool"] - sum(map(unspent, have))
+            yield from islice((key for key in numbered if key not in have and unspent(key)), max(wanting, 0))
 
     def one(self, targets: Targets, key: str) -> Snapshot:
         """For a browser, its sandbox too."""
@@ -73,9 +96,8 @@ class Observer:
 
     def _afresh(self, key: str) -> Found:
         state = self._state
-        containers = self._engine.containers(
-            {labels.INSTANCE: state.instance.id, labels.SLOT: state.slot(key)}
-        )
+        listed = self._engine.containers({labels.INSTANCE: state.instance.id, labels.SLOT: state.origin(key)})
+        containers = [container for container in listed if state.key_of(container.labels[labels.KEY]) == key]
         retirements = {c.id: stored for c in containers if (stored := state.ledger.retirement(c.id))}
         return self._found(key, containers, state.ledger.record(key), retirements, {})
 
@@ -128,6 +150,8 @@ class Observer:
                     )
         slot = self._state.slot(key)
         changing = bool(pending) and self._state.locks.sandbox(slot).held_exclusively()
+        origin = containers[0].labels[labels.SLOT] if containers else self._state.origin(key)
+        spent = spare_agent(key) is not None and self._state.slots.is_spent(slot)
         has_storage = bool(containers) or self._state.slots.exists(slot)
         initialised = self._state.slots.initialised(slot)
         up = (
@@ -138,7 +162,17 @@ class Observer:
         folders = filter(None, {labels.socket_folder(container.labels) for container in up})
         sockets = {folder: self._socket_state(folder) for folder in folders if os.path.isdir(folder)}
         return Found(
-            key, record, current, tuple(pending), tuple(old), has_storage, initialised, changing, sockets
+            key,
+            record,
+            current,
+            tuple(pending),
+            tuple(old),
+            has_storage,
+            initialised,
+            changing,
+            sockets,
+            origin,
+            spent,
         )
 
     def _socket_state(self, folder: str) -> SocketState:

@@ -7,7 +7,8 @@ from sandctl.reconcile.actions import Decision, Intent, Plan
 from sandctl.reconcile.decide import Decider
 from sandctl.reconcile.desired import Want, Wants
 from sandctl.reconcile.snapshot import Found, Snapshot
-from sandctl_policy.identity import is_browser, owner_of
+from sandctl.reconcile.spares import as_a_spare, surplus
+from sandctl_policy.identity import is_browser, owner_of, spare_agent
 from sandctl_policy.targets import Targets
 
 
@@ -19,32 +20,44 @@ def plan(
     sandboxes = {**snapshot.sandboxes, **{key: Found(key, has_storage=True) for key in snapshot.shelved}}
     wanted = [(found, wants.of(found)) for found in sandboxes.values()]
     # The sort is stable, so the order of the file settles ties.
+    extra = surplus(targets, snapshot)
+    wanted_up = [(found, want) for found, want in wanted if want.goal == "running" and found.key not in extra]
     running = sorted(
-        ((found, want) for found, want in wanted if want.goal == "running" and not is_browser(found.key)),
+        (entry for entry in wanted_up if not is_browser(entry[0].key)),
         key=_priority,
     )
     most = targets.policy.controller["maxContainers"]
-    left_out = {found.key for found, _ in running[most:] if not found.busy}
+    left_out = extra | {found.key for found, _ in running[most:] if not found.busy}
     decisions = {}
     for found, want in wanted:
         reason = "asked for" if found.key in renew else None
         intent = Intent(patient=patient, admitted=owner_of(found.key) not in left_out, renew=reason)
-        decisions[found.key] = Decider(targets, snapshot, now, found, want, intent).decide()
+        # A spare that has no place, and does not exist, is nothing to speak of.
+        if intent.admitted or found.record or found.containers or not spare_agent(found.key):
+            decisions[found.key] = _decide(targets, snapshot, now, found, want, intent)
     return Plan(decisions)
 
 
 def plan_one(targets: Targets, snapshot: Snapshot, now: float, key: str, intent: Intent) -> Decision:
     found = snapshot.sandboxes[key]
-    return Decider(targets, snapshot, now, found, Wants(targets, snapshot, now).of(found), intent).decide()
+    return _decide(targets, snapshot, now, found, Wants(targets, snapshot, now).of(found), intent)
 
 
-def _priority(entry: tuple[Found, Want]) -> tuple[bool, bool, bool, bool, float]:
+def _decide(
+    targets: Targets, snapshot: Snapshot, now: float, found: Found, want: Want, intent: Intent
+) -> Decision:
+    decision = Decider(targets, snapshot, now, found, want, intent).decide()
+    return as_a_spare(decision, found) if spare_agent(found.key) else decision
+
+
+def _priority(entry: tuple[Found, Want]) -> tuple[bool, bool, bool, bool, bool, float]:
     """Who keeps a place at `maxContainers`. What runs is never stopped for a mere declaration."""
     found, want = entry
     record = found.record or Record(found.key)
     is_up = found.changing or (found.current is not None and found.current.container.status != "stopped")
     always_on = want.blueprint is not None and want.blueprint.target.settings["alwaysOn"]
     return (
+        spare_agent(found.key) is not None,
         not found.busy,
         not is_up,
         not is_up and record.failure is not None,

@@ -7,7 +7,7 @@ from sandctl.ledger.slots import Shelved
 from sandctl.reconcile.actions import Decision, Prune, Purge
 from sandctl.reconcile.desired import DAY
 from sandctl.reconcile.snapshot import Found, Snapshot
-from sandctl_policy.identity import Key, owner_of
+from sandctl_policy.identity import parts_of
 from sandctl_policy.policy import Policy
 from sandctl_policy.units import format_duration
 
@@ -35,7 +35,7 @@ def expire_storage(decision: Decision, policy: Policy, snapshot: Snapshot, found
 
 def _keep_days(policy: Policy, key: str, had: float | None) -> float:
     """0 is for ever. An agent that has left the policy keeps the longer of its own time and the default."""
-    owner = (Key.parse(owner_of(key)) or Key()).agent
+    owner = parts_of(key).agent
     if owner in policy.agents:
         return float(policy.agents[owner].settings["prune.workspaceDays"])
     default: float = policy.defaults["prune.workspaceDays"]

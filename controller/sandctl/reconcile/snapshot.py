@@ -37,6 +37,9 @@ class Found:
     changing: bool = False
     sockets: Mapping[str, SocketState] = field(default_factory=dict)
     """By folder, for the containers that are up."""
+    origin: str = ""
+    spent: bool = False
+    """Of a spare: it has been given out, or a claim on it was cut short."""
 
     @property
     def containers(self) -> tuple[Seen, ...]:

@@ -8,6 +8,7 @@ from sandctl.errors import ImageError, SandboxFailed, SetupFailed, TooManySandbo
 from sandctl.ledger.applied import Applied
 from sandctl.reconcile.actions import Decision, Discard, Intent, Recreate, Serve
 from sandctl.reconcile.planner import plan_one
+from sandctl.reconcile.pool import claim_spare
 from sandctl.reconcile.reconciler import Reconciler
 from sandctl.reconcile.snapshot import Found
 from sandctl_policy.identity import owner_of
@@ -51,6 +52,8 @@ def bring_up(reconciler: Reconciler, key: str, patience: float = ROLLOUT_PATIENC
     """Counts as a use. A container that a change has only outdated serves until its successor can."""
     context, locks = reconciler.context, reconciler.state.locks
     give_up_at, tries = time.monotonic() + patience, 0
+    if claimed := claim_spare(reconciler, key):
+        return Serving(*claimed, settled=True, leftovers=False)
     while True:
         # Each time, so that a slow start does not count as idle time.
         note_use(reconciler, key)

@@ -21,9 +21,11 @@ from sandctl.watch.engine_trigger import EngineTrigger
 from sandctl.watch.file_trigger import FileTrigger
 from sandctl.watch.reload import Reloader
 from sandctl_policy.errors import SandctlError
+from sandctl_policy.identity import spare_agent
 
 _STANDBY_POLL = 0.1
 _RETRY = 2.0
+_REFILL_AFTER = 0.1
 _LONGEST_REST = 1.0
 _DEADLINE_MARGIN = 0.01
 
@@ -133,6 +135,9 @@ class Watcher:
         self._announce(ready)
         for key, future in reconciler.dispatch(ready, merge=True):
             future.add_done_callback(partial(self._finished, key))
+        for key, found in survey.snapshot.sandboxes.items():
+            if spare_agent(key) and found.current and found.current.container.status == "running":
+                reconciler.context.connections.open_ahead(found.current.container.id)
         if resync:
             reconciler.tidy(survey.snapshot)
         now = reconciler.context.clock.now()
@@ -174,6 +179,10 @@ class Watcher:
     def _answer(self, request: Message) -> Message | None:
         if request["op"] == "serve":
             self._sockets.serve(request["folder"])
+            return {}
+        if request["op"] == "refill":
+            # In a moment, so that the new session's first commands have the machine to themselves.
+            self._alarm.set("world", _REFILL_AFTER)
             return {}
         if request["op"] == "tools":
             return {"tools": list(self._sockets.registered.tools)}

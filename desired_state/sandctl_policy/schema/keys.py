@@ -117,6 +117,9 @@ SANDBOX = section(
     idleTimeout=quantity("Stop a sandbox that is idle this long; 0 never.", "duration", "30m"),
     alwaysOn=flag("Exempt from idle stop and idle pruning.", False),
     sessions=texts("Sessions that have a sandbox before first use, under scope `session`.", form="text"),
+    pool=count(
+        "Started spares to keep for new sessions and chats that have a private workspace.", 0, 0, 1000
+    ),
     docker=DOCKER,
     prune=section(
         "When containers and storage go. An agent's own values are ignored under scope `shared`.",

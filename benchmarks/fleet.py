@@ -1,0 +1,133 @@
+"""100 sandboxes, beside Docker Compose and the engine's own API. COMPOSE names Compose's command."""
+
+import json
+import os
+import shlex
+import subprocess
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+from bench import IMAGE, TMPFS, Instance, Raw, Results, instance, median_ms, resident_mib, seconds, until
+from sandctl.api.controller import Controller
+from sandctl.reconcile.source import PolicySource
+from sandctl.watch.logs import LogReporter
+
+SIZE = 100
+IDLE_FOR = 125  # two resyncs
+
+
+def _compose(folder: Path, raw: Raw) -> dict[str, float]:
+    command = [
+        *shlex.split(os.environ.get("COMPOSE", "docker compose")),
+        "-f",
+        str(folder / "compose.json"),
+        "-p",
+        "sandctl-bench",
+    ]
+    volumes = [raw.volumes() for _ in range(SIZE)]
+
+    def up(edit: str, memory: str) -> None:
+        service = {
+            "image": IMAGE,
+            "entrypoint": ["sleep", "infinity"],
+            "user": "1000:1000",
+            "network_mode": "none",
+            "cap_drop": ["ALL"],
+            "security_opt": ["no-new-privileges"],
+            "init": True,
+            "read_only": True,
+            "tmpfs": TMPFS,
+            "mem_limit": memory,
+            "cpus": 1,
+            "pids_limit": 1024,
+            "environment": {"EDIT": edit},
+        }
+        services = {f"s{n}": service | {"volumes": own} for n, own in enumerate(volumes)}
+        (folder / "compose.json").write_text(json.dumps({"services": services}))
+        subprocess.run([*command, "up", "--detach"], check=True, capture_output=True)
+
+    try:
+        return {
+            "up": seconds(lambda: up("0", "2g")),
+            "same": median_ms(lambda: up("0", "2g"), 9),
+            "edit": seconds(lambda: up("1", "2g")),
+            "memory": seconds(lambda: up("1", "3g")),
+        }
+    finally:
+        subprocess.run([*command, "down", "--timeout", "0"], check=False, capture_output=True)
+
+
+def _write(one: Instance, edit: str, memory: str) -> None:
+    one.write(
+        scope="session",
+        sessions=[f"s{n}" for n in range(SIZE)],
+        docker={"env": {"EDIT": edit}, "memory": memory},
+    )
+
+
+def _cpu_seconds(pid: int) -> float:
+    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+
+
+def measure(results: Results) -> None:
+    with instance() as one, closing(Raw(one.folder)) as raw:
+        compose = _compose(one.folder, raw)
+        with ThreadPoolExecutor(4) as pool:
+            by_api = seconds(lambda: list(pool.map(lambda _: raw.start(), range(SIZE))))
+        raw.close()
+        _write(one, "0", "2g")
+        ours = seconds(lambda: one.run("reconcile"))
+        results.add(f"{SIZE} sandboxes from nothing", ours, "s", "Compose up", compose["up"])
+        results.add(f"{SIZE} sandboxes from nothing", ours, "s", "the raw API, 4 threads", by_api)
+        quiet = median_ms(lambda: one.run("reconcile"), 9)
+        results.add("`sandctl reconcile` with nothing to do", quiet, "ms", "Compose up", compose["same"])
+        source = PolicySource(str(one.path))
+        with Controller(source, source.locate(), LogReporter("library"), writable=True) as controller:
+            cached = median_ms(lambda: controller.reconciler.survey(patient=True, cached=True), 20)
+        results.add("The watcher's cached pass", cached, "ms", "Compose up", compose["same"])
+        with subprocess.Popen(
+            one.command("watch", "--log-format", "json"), stderr=subprocess.PIPE
+        ) as watcher:
+            try:
+                _watched(results, one, watcher, compose)
+            finally:
+                watcher.terminate()
+
+
+def _watched(
+    results: Results, one: Instance, watcher: "subprocess.Popen[bytes]", compose: dict[str, float]
+) -> None:
+    log = map(json.loads, watcher.stderr or ())
+
+    def until_converged(edit: Callable[[], None]) -> None:
+        edit()
+        next(line for line in log if line["event"] == "converged")
+
+    until_converged(lambda: None)
+    took = seconds(lambda: until_converged(lambda: _write(one, "1", "2g")))
+    results.add(
+        f"Saved edit until {SIZE} serve it, and the old ones are gone",
+        took,
+        "s",
+        "Compose up",
+        compose["edit"],
+    )
+    time.sleep(2)
+    took = seconds(lambda: until_converged(lambda: _write(one, "1", "3g")))
+    results.add(f"A memory change for {SIZE}", took, "s", "Compose up", compose["memory"])
+    until(
+        lambda: (
+            subprocess.run(one.command("plan", "--exit-code"), capture_output=True, check=False).returncode
+            == 0
+        )
+    )
+    before = _cpu_seconds(watcher.pid)
+    time.sleep(IDLE_FOR)
+    results.add(
+        "The idle watcher's share of a core", (_cpu_seconds(watcher.pid) - before) / IDLE_FOR * 100, "%"
+    )
+    results.add("The idle watcher's memory", resident_mib(watcher.pid), "MiB")

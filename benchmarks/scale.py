@@ -1,0 +1,50 @@
+"""What needs no engine: starting a command, and planning for a large fleet."""
+
+import subprocess
+import sys
+import time
+
+from bench import IMAGE, Results, instance, median_ms
+from sandctl.engine.protocol import Capabilities, Container, Details
+from sandctl.ledger.instance import Instance
+from sandctl.ledger.records import Record
+from sandctl.reconcile import labels
+from sandctl.reconcile.desired import Blueprint
+from sandctl.reconcile.planner import plan
+from sandctl.reconcile.snapshot import Found, Seen, Snapshot
+from sandctl_policy.load import load_policy
+from sandctl_policy.targets import Targets
+
+
+def _targets(size: int, edit: str) -> Targets:
+    sandbox = {"mode": "all", "scope": "session", "docker": {"env": {"EDIT": edit}}}
+    return Targets(
+        load_policy({"controller": {"maxContainers": size}, "agents": {"defaults": {"sandbox": sandbox}}})
+    )
+
+
+def _planning_ms(size: int) -> float:
+    """Every sandbox has drifted, which is the most work."""
+    now, identity, sandboxes = time.time(), Instance.fresh("bench"), dict[str, Found]()
+    snapshot = Snapshot(
+        identity.id, identity.salt, Capabilities(True), sandboxes, {IMAGE: "1"}, {None: "1000:1000"}
+    )
+    old = Blueprint.of(_targets(size, "old").get("agent:main:0"), snapshot)
+    for key in (f"agent:main:{n}" for n in range(size)):
+        marks = labels.labels_for(identity, key, key, IMAGE, old.fields, [])
+        current = Seen(
+            Container(key, key, "current", "running", "1", now, marks), Details("running", old.spec.limits)
+        )
+        sandboxes[key] = Found(key, Record(key, True, now, now, settings=old.live, container=key), current)
+    targets = _targets(size, "new")
+    assert len(plan(targets, snapshot, now).actions) == size
+    return median_ms(lambda: plan(targets, snapshot, now), 7)
+
+
+def measure(results: Results) -> None:
+    results.add("Planning 10,000", _planning_ms(10_000), "ms", "planning 1,000", _planning_ms(1000))
+    with instance() as one:
+        imports = [sys.executable, "-c", "import typer, yaml, jsonschema"]
+        theirs = median_ms(lambda: subprocess.run(imports, check=True), 15)
+        ours = median_ms(lambda: one.run("explain", "--json"), 15)
+    results.add("`sandctl explain --json`", ours, "ms", "importing typer, yaml and jsonschema", theirs)
