@@ -1,7 +1,7 @@
 """The `sandctl` program: its commands, and the exit status of each kind of error."""
 
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -10,21 +10,11 @@ from sandctl.cli.console import say, tell_error
 from sandctl.errors import InvalidArgument
 from sandctl_policy.errors import InvalidSelection, NotSandboxed, PolicyError, SandctlError
 
-app = typer.Typer(
-    help="Keeps AI-agent sandboxes in the state that one policy file declares.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["--help", "-h"]},
-)
-images = typer.Typer(help="sandctl's own images.", no_args_is_help=True)
-images.command()(manage.build)
-
-for _panel, _commands in {
-    "Declare": (declare.init, declare.validate, declare.schema, declare.trust, declare.explain, declare.diff),
-    "Converge": (converge.plan, converge.reconcile, converge.watch, converge.recreate),
-    "See": (see.list_, see.status, history.events),
-    "Use": (
+_PANELS: dict[str, list[Any]] = {
+    "Declare": [declare.init, declare.validate, declare.schema, declare.trust, declare.explain, declare.diff],
+    "Converge": [converge.plan, converge.reconcile, converge.watch, converge.recreate],
+    "See": [see.list_, see.status, history.events],
+    "Use": [
         use.exec_,
         use.shell,
         use.cp,
@@ -34,16 +24,35 @@ for _panel, _commands in {
         manage.start,
         manage.stop,
         manage.rm,
-    ),
-    "Other": (manage.down,),
-}.items():
-    for _command in _commands:
-        # What follows the program's name is the program's.
-        _settings = {"allow_interspersed_args": _command is not use.exec_}
-        app.command(_command.__name__.rstrip("_"), rich_help_panel=_panel, context_settings=_settings)(
-            _command
-        )
-app.add_typer(images, name="images", rich_help_panel="Other")
+    ],
+    "Other": [manage.down],
+}
+
+
+def build_app(only: str | None = None) -> typer.Typer:
+    """Typer prepares every command that it has before it runs one, so it is given `only` where that is known."""
+    app = typer.Typer(
+        help="Keeps AI-agent sandboxes in the state that one policy file declares.",
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["--help", "-h"]},
+    )
+    app.callback()(_root)
+    commands = {
+        command.__name__.rstrip("_"): (panel, command)
+        for panel, listed in _PANELS.items()
+        for command in listed
+    }
+    for name, (panel, command) in commands.items():
+        if only not in commands or name == only:
+            # For `exec`, what follows the program's name is the program's.
+            app.command(
+                name, rich_help_panel=panel, context_settings={"allow_interspersed_args": name != "exec"}
+            )(command)
+    images = typer.Typer(help="sandctl's own images.", no_args_is_help=True)
+    images.command()(manage.build)
+    app.add_typer(images, name="images", rich_help_panel="Other")
+    return app
 
 
 def _version(wanted: bool) -> None:
@@ -54,7 +63,6 @@ def _version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     config: options.Config = None,
     version: Annotated[
@@ -65,8 +73,10 @@ def _root(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    words = sys.argv[1:] if arguments is None else arguments
+    command = words[2:3] if words[:1] in (["-c"], ["--config"]) else words[:1]
     try:
-        app(arguments, prog_name="sandctl")
+        build_app(*command)(arguments, prog_name="sandctl")
     except (SandctlError, OSError) as error:
         tell_error(error)
         sys.exit(

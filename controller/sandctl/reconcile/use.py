@@ -7,6 +7,7 @@ from sandctl.engine.protocol import Container
 from sandctl.errors import ImageError, SandboxFailed, SetupFailed, TooManySandboxes
 from sandctl.ledger.applied import Applied
 from sandctl.reconcile.actions import Decision, Discard, Intent, Recreate, Serve
+from sandctl.reconcile.converge import Result
 from sandctl.reconcile.planner import plan_one
 from sandctl.reconcile.pool import claim_spare
 from sandctl.reconcile.reconciler import Reconciler
@@ -54,6 +55,11 @@ def bring_up(reconciler: Reconciler, key: str, patience: float = ROLLOUT_PATIENC
     give_up_at, tries = time.monotonic() + patience, 0
     if claimed := claim_spare(reconciler, key):
         return Serving(*claimed, settled=True, leftovers=False)
+    if not reconciler.state.slots.exists(
+        reconciler.state.slot(key)
+    ):  # it is new, so there is nothing to look at
+        note_use(reconciler, key)
+        _converge(reconciler, key, had_container=False).check()
     while True:
         # Each time, so that a slow start does not count as idle time.
         note_use(reconciler, key)
@@ -75,15 +81,23 @@ def bring_up(reconciler: Reconciler, key: str, patience: float = ROLLOUT_PATIENC
             raise _last_failure(found, context.clock.now())
         if (tries := tries + 1) > _MOST_TRIES:
             raise SandboxFailed(f"{key} does not stay up; see `sandctl status`")
-        result = reconciler.converger.converge(key, _USE)
+        result = _converge(reconciler, key, had_container=bool(found.containers))
         if container and result.error:
             continue
         if found.current and tries == 1 and isinstance(result.error, SandboxFailed | ImageError):
             continue  # the predecessor may now be started in its successor's stead
-        if isinstance(result.error, TooManySandboxes) and key not in applied.targets.declared:
-            # Or it would wait for a place, and take one long after its caller has gone.
-            reconciler.state.ledger.change(key, hold="evicted" if found.containers else "removed")
         result.check()
+
+
+def _converge(reconciler: Reconciler, key: str, *, had_container: bool) -> Result:
+    result = reconciler.converger.converge(key, _USE)
+    if (
+        isinstance(result.error, TooManySandboxes)
+        and key not in reconciler.state.applied.current().targets.declared
+    ):
+        # Or it would wait for a place, and take one long after its caller has gone.
+        reconciler.state.ledger.change(key, hold="evicted" if had_container else "removed")
+    return result
 
 
 def _is_changing(reconciler: Reconciler, key: str) -> bool:

@@ -7,19 +7,23 @@ from __future__ import annotations
 
 import errno
 import os
-import socket
 from contextlib import suppress
 
 from sandctl.channel.resident import wire
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    import socket
+
     from sandctl.channel.resident.call import Call, Request, Task
 
+_NO_MORE_WRITES = 1
 _listeners: dict[str, socket.socket] = {}
 
 
 def is_free(port: int) -> bool:
+    import socket  # here and below, since most sandboxes never need it
+
     with socket.socket() as probe, suppress(OSError):
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         probe.bind(("127.0.0.1", port))
@@ -28,6 +32,8 @@ def is_free(port: int) -> bool:
 
 
 def connect(call: Call, request: Request) -> Task:
+    import socket
+
     for family, host in ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1")):
         try:
             connection = socket.socket(family)
@@ -47,6 +53,8 @@ def connect(call: Call, request: Request) -> Task:
 
 def accept(call: Call, request: Request) -> Task:
     """The next connection to a socket that stands in for one of the host's."""
+    import socket
+
     path = request["path"]
     if path not in _listeners or request["take_over"]:
         _listeners[path] = listener = socket.socket(socket.AF_UNIX)
@@ -80,7 +88,7 @@ def _carry(call: Call, connection: socket.socket) -> Task:
         if writing and call.input_ended and not unsent and not call.inbox:
             writing = False
             with suppress(OSError):
-                connection.shutdown(socket.SHUT_WR)
+                connection.shutdown(_NO_MORE_WRITES)
         if not reading and not writing:
             return {}
         wanted = [connection.fileno()]

@@ -106,11 +106,13 @@ class DockerEngine:
 
     def create(self, request: Request) -> Container:
         labels = {**request.labels, _NAME_LABEL: request.name}
-        params = {"name": _names(request.name, "")["pending"]}
-        made = self._client.request(
-            "POST", "/containers/create", params=params, json=create_payload(request, labels)
+        made = self._client.call(
+            "POST",
+            "/containers/create",
+            create_payload(request, labels),
+            name=_names(request.name, "")["pending"],
         )
-        with _existing(made.json()["Id"]) as path:
+        with _existing(made["Id"]) as path:
             entry = self._client.get(f"{path}/json")
         created = datetime.fromisoformat(entry["Created"]).timestamp()
         return Container(
@@ -124,26 +126,26 @@ class DockerEngine:
         )
 
     def promote(self, container: Container) -> None:
-        self._post(container.id, "rename", params={"name": _names(container.name, container.id)["current"]})
+        self._post(container.id, "rename", name=_names(container.name, container.id)["current"])
 
     def demote(self, container: Container) -> None:
-        self._post(container.id, "rename", params={"name": _names(container.name, container.id)["old"]})
+        self._post(container.id, "rename", name=_names(container.name, container.id)["old"])
 
     def start(self, container: Container) -> None:
         self._post(container.id, "unpause" if container.status == "paused" else "start")
 
     def stop(self, container: Container) -> None:
-        self._post(container.id, "stop", params={"t": _STOP_SECONDS})
+        self._post(container.id, "stop", t=_STOP_SECONDS)
 
     def update(self, container_id: str, limits: Limits) -> None:
-        self._post(container_id, "update", json=limits_payload(limits))
+        self._post(container_id, "update", limits_payload(limits))
 
     def remove(self, container_id: str) -> None:
         deadline = time.monotonic() + WRITE_TIMEOUT
         while True:
             try:
                 with suppress(ContainerGone), _existing(container_id) as path:
-                    self._client.request("DELETE", path, params={"force": 1, "v": 1})
+                    self._client.call("DELETE", path, force=1, v=1)
                 return
             except Refused as error:
                 # Someone else is removing it, and its name stays taken until they are done.
@@ -167,7 +169,7 @@ class DockerEngine:
             "WorkingDir": cwd or "",
             "Tty": tty,
         }
-        return DockerExec(self._client, self._post(container_id, "exec", json=payload).json()["Id"], tty)
+        return DockerExec(self._client, self._post(container_id, "exec", payload)["Id"], tty)
 
     def events(self) -> Events:
         return DockerEvents(self._client)
@@ -190,6 +192,6 @@ class DockerEngine:
     def close(self) -> None:
         self._client.close()
 
-    def _post(self, container_id: str, verb: str, **options: Any) -> Any:
+    def _post(self, container_id: str, verb: str, body: Any = None, **params: Any) -> Any:
         with _existing(container_id) as path:
-            return self._client.request("POST", f"{path}/{verb}", **options)
+            return self._client.call("POST", f"{path}/{verb}", body, **params)

@@ -9,16 +9,20 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
+from urllib.parse import quote, urlencode
 
 import docker
 import requests
+import urllib3
 from docker.context import ContextAPI
 
 from sandctl.errors import EngineError, EngineUnavailable
 
 READ_TIMEOUT = 15.0
 WRITE_TIMEOUT = 90.0
+_JSON = {"Content-Type": "application/json"}
 _DEFAULT_ADDRESS = "unix:///var/run/docker.sock"
 
 
@@ -69,13 +73,43 @@ class Client:
             url = f"{api.base_url}/v{api.api_version}{path}"
             response: requests.Response = api.request(method, url, timeout=timeout, **options)
             if response.status_code >= 400:
-                raise Refused(response.status_code, _message(response))
+                raise Refused(response.status_code, _message(response.content, response.status_code))
             return response
 
-    def get(self, path: str, **params: Any) -> Any:
-        response = self.request("GET", path, params=params)
+    def call(self, method: str, path: str, body: Any = None, **params: Any) -> Any:
+        """JSON both ways. It goes straight to a pool of connections, which halves its cost."""
+        timeout = self._read_timeout if method == "GET" else WRITE_TIMEOUT
+        url = f"/v{self.api.api_version}{quote(path)}?{urlencode(params)}"
         with self.translated():
-            return response.json()
+            response = self._connections.urlopen(
+                method,
+                url,
+                body and json.dumps(body),
+                _JSON,
+                retries=False,
+                timeout=timeout,
+                assert_same_host=False,
+            )
+        if response.status >= 400:
+            raise Refused(response.status, _message(response.data, response.status))
+        try:
+            return json.loads(response.data or "null")
+        except ValueError:
+            raise EngineUnavailable(
+                f"what answers at {self.address} is not a container engine; check DOCKER_HOST"
+            ) from None
+
+    def get(self, path: str, **params: Any) -> Any:
+        return self.call("GET", path, **params)
+
+    @cached_property
+    def _connections(self) -> Any:
+        # A session of their own, since docker-py closes a pool once enough other URLs have been asked for.
+        api = docker.from_env(environment=self._environ, version=self.api.api_version, max_pool_size=32).api
+        adapter, request = api.get_adapter(api.base_url), requests.Request("GET", api.base_url).prepare()
+        connections = adapter.get_connection_with_tls_context(request, api.verify, None, api.cert)
+        adapter.cert_verify(connections, api.base_url, api.verify, api.cert)
+        return connections
 
     @contextmanager
     def translated(self) -> Iterator[None]:
@@ -83,7 +117,7 @@ class Client:
             yield
         except docker.errors.APIError as error:
             raise Refused(error.status_code or 500, str(error.explanation)) from None
-        except (docker.errors.DockerException, OSError) as error:
+        except (docker.errors.DockerException, urllib3.exceptions.HTTPError, OSError) as error:
             raise self._unavailable(error) from None
 
     def _unavailable(self, error: BaseException) -> EngineUnavailable:
@@ -94,7 +128,10 @@ class Client:
                 f"no permission to use {at}; join its group (`sudo usermod -aG docker $USER`, then log in again), "
                 "or set DOCKER_HOST to an engine of your own"
             )
-        if any(isinstance(cause, TimeoutError | requests.Timeout) for cause in causes):
+        if any(
+            isinstance(cause, TimeoutError | requests.Timeout | urllib3.exceptions.ReadTimeoutError)
+            for cause in causes
+        ):
             return EngineUnavailable(
                 f"{at} did not answer in time; check that `docker ps` works, or restart the engine"
             )
@@ -104,6 +141,8 @@ class Client:
         )
 
     def close(self) -> None:
+        if "_connections" in vars(self):
+            vars(self).pop("_connections").close()
         if self._api is not None:
             self._api.close()
 
@@ -114,8 +153,8 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
-def _message(response: requests.Response) -> str:
+def _message(content: bytes, status: int) -> str:
     try:
-        return str(json.loads(response.content)["message"]).strip()
+        return str(json.loads(content)["message"]).strip()
     except (ValueError, KeyError, TypeError):
-        return response.text.strip()[:500] or f"status {response.status_code}"
+        return content.decode(errors="replace").strip()[:500] or f"status {status}"
