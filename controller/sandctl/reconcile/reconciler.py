@@ -65,6 +65,10 @@ class Reconciler:
             snapshot, plan(targets, snapshot, self.context.clock.now(), patient=patient, renew=renew)
         )
 
+    @property
+    def idle(self) -> bool:
+        return self._changes.wait(0) and self._removals.wait(0)
+
     def in_hand(self, key: str) -> bool:
         return self._changes.has(key) or self._removals.has(key)
 

@@ -44,6 +44,7 @@ class Watcher:
         self._paused: dict[str, float] = {}
         self._status: Message = {"pid": os.getpid(), "policyFile": source.path, "error": None}
         self._converged = False
+        self._pass_was_busy = False
         self._thread = threading.Thread(target=self._run_reporting, name="sandctl-watcher", daemon=True)
 
     def start(self) -> None:
@@ -147,7 +148,7 @@ class Watcher:
         converged = not survey.plan.actions
         if converged and not self._converged:
             self._reporter.info("converged", sandboxes=survey.plan.unchanged)
-        self._converged = converged
+        self._converged, self._pass_was_busy = converged, len(survey.plan.actions) > 1
         self._status |= {"lastPassAtMs": round(now * 1000)}
         self._alarm.rest(min(4 * (time.monotonic() - began), _LONGEST_REST))
 
@@ -174,6 +175,8 @@ class Watcher:
             self._paused[key] = time.monotonic() + _RETRY / 2
         # A job's own changes are known at once; their events may still be on the way.
         self._reconciler.observer.forget_sandbox(key)
+        if self._reconciler.idle and self._pass_was_busy:
+            self._alarm.rest(0)  # the burst is over
         self._alarm.set("world")
 
     def _answer(self, request: Message) -> Message | None:
