@@ -13,6 +13,7 @@ from sandctl_policy.settings import Settings
 HOME = "/home/sandbox"
 SOCKETS = "/run/sandctl"
 AGENT_WORKSPACE = "/agent"
+BROWSER_PROGRAM = ("python3", "-I", "-S", f"{SOCKETS}/browser.py")
 PROXY_PORT = 13128
 BROWSER_PORTS = ("browser.cdpPort", "browser.vncPort", "browser.noVncPort")
 HASH_VERSION = "v1"
@@ -96,6 +97,8 @@ class ContainerSpec:
     binds: tuple[str, ...]
     limits: Limits
     browser: BrowserSpec | None = None
+    tunnelled: bool = False
+    """Its sockets come over the channel, not by a mount."""
 
     @classmethod
     def of(
@@ -137,7 +140,9 @@ class ContainerSpec:
         if self.browser is None:
             return ["sleep", "2147483647"]  # not `infinity`, which some builds of busybox refuse
         options = asdict(self.browser) | {"proxy_port": PROXY_PORT if self.network == "none" else None}
-        return ["python3", "-I", "-S", f"{SOCKETS}/browser.py", "run", json.dumps(options)]
+        # Where the folder is filled over the channel, that happens once this has started.
+        once_there = f'until [ -e {SOCKETS}/mcp.json ]; do sleep 0.05; done; exec "$@"'
+        return ["/bin/sh", "-c", once_there, "sh", *BROWSER_PROGRAM, "run", json.dumps(options)]
 
     @property
     def host_mounts(self) -> list[Mount]:
@@ -174,6 +179,7 @@ class ContainerSpec:
             "docker.binds": list(self.binds),
             **{f"docker.env.{name}": digest(salt, f"{name}={value}") for name, value in self.env.items()},
             **{f"docker.ulimits.{name}": limit for name, limit in self.ulimits.items()},
+            "controller.sockets": "tunnel" if self.tunnelled else None,
             **(self.browser.fields() if self.browser else {}),
         }
         return {name: value for name, value in fields.items() if value is not None and value != []}

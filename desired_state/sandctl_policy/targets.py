@@ -54,7 +54,12 @@ class Target:
         }
         settings = Settings(nodes)
         spec = ContainerSpec.of(settings, "none", "", self.spec.seccomp_content)
-        return Target(self.agents, settings, replace(spec, browser=BrowserSpec.of(settings)), ())
+        return Target(
+            self.agents,
+            settings,
+            replace(spec, browser=BrowserSpec.of(settings), tunnelled=self.spec.tunnelled),
+            (),
+        )
 
     def live_fields(self, salt: str) -> Fields:
         """The settings that change with the container left as it is."""
@@ -175,10 +180,16 @@ class Targets:
         profile = settings["docker.seccompProfile"]
         content = self.policy.files.get(profile)
         text = None if content is None else decode(content, profile)
+        spec = ContainerSpec.of(settings, settings["workspaceAccess"], settings["workspace"], text)
+        sockets = self.policy.controller["sockets"]
+        # gVisor reaches a host's socket only where its runtime was set up for that.
+        tunnelled = sockets == "tunnel" or (
+            sockets == "auto" and (spec.runtime or "").startswith(("runsc", "gvisor"))
+        )
         return Target(
             agents,
             settings,
-            ContainerSpec.of(settings, settings["workspaceAccess"], settings["workspace"], text),
+            replace(spec, tunnelled=tunnelled),
             (
                 *(
                     tool

@@ -6,6 +6,7 @@ VENV=$ROOT/.venv
 # Short, because sockets live here; outside the checkout, because the engine mounts things in it.
 ENGINE_DIR=${SANDCTL_DEV_ENGINE_DIR:-/var/lib/sandctl-dev}
 engine_pid=
+podman_pid=
 
 say() { printf '==> %s\n' "$*" >&2; }
 ask_engine() { "$VENV/bin/python" "$ROOT/scripts/lib/engine.py" "$@"; }
@@ -50,7 +51,8 @@ find_engine() {
   say "No container engine answers. Running a private one from $ENGINE_DIR; it changes no firewall rule, route or interface."
   command -v dockerd >/dev/null || apt_install docker.io || return
   mkdir -p "$ENGINE_DIR"
-  echo '{}' >"$ENGINE_DIR/daemon.json"
+  # gVisor's own network needs a bridge, and this engine has none.
+  echo '{"runtimes": {"runsc": {"path": "/usr/bin/runsc", "runtimeArgs": ["--network=none"]}}}' >"$ENGINE_DIR/daemon.json"
   rm -f "$ENGINE_DIR/pid"
   # In its own session, so that Ctrl-C leaves it up for the clean-up.
   setsid dockerd --host "$DOCKER_HOST" --config-file "$ENGINE_DIR/daemon.json" --pidfile "$ENGINE_DIR/pid" \
@@ -68,11 +70,38 @@ find_engine() {
   return 1
 }
 
-# Stops only an engine that this run started. Its images stay, for the next run.
+# Podman and gVisor, for the tests. Podman runs privately, and its containers get no network.
+find_other_engines() {
+  can_install || return 0
+  command -v runsc >/dev/null || apt_install runsc
+  [ -z "${PODMAN_HOST:-}" ] || return 0
+  { command -v podman && command -v catatonit; } >/dev/null || apt_install podman catatonit
+  local folder=$ENGINE_DIR/podman
+  export PODMAN_HOST=unix://$folder/podman.sock
+  DOCKER_HOST=$PODMAN_HOST ask_engine ping 2>/dev/null && return
+  mkdir -p "$folder"
+  printf '%s\n' '[containers]' 'default_ulimits = ["nofile=4096:4096", "nproc=4096:4096"]' \
+    '[engine]' 'cgroup_manager = "cgroupfs"' 'events_logger = "file"' >"$folder/containers.conf"
+  printf '%s\n' '[[registry]]' 'location = "127.0.0.1"' 'insecure = true' >"$folder/registries.conf"
+  CONTAINERS_CONF=$folder/containers.conf CONTAINERS_REGISTRIES_CONF=$folder/registries.conf \
+    setsid podman --root "$folder/root" --runroot "$folder/run" --tmpdir "$folder/tmp" \
+    system service --time 0 "$PODMAN_HOST" </dev/null >"$folder/log" 2>&1 &
+  podman_pid=$!
+  for _ in $(seq 60); do
+    DOCKER_HOST=$PODMAN_HOST ask_engine ping 2>/dev/null && return
+    sleep 0.5
+  done
+  say "Podman did not start; see $folder/log."
+  unset PODMAN_HOST
+}
+
+# Stops only the engines that this run started. Their images stay, for the next run.
 release_engine() {
-  [ -n "$engine_pid" ] || return 0
-  kill "$engine_pid" 2>/dev/null || true
-  wait "$engine_pid" 2>/dev/null || true
+  local pid
+  for pid in $podman_pid $engine_pid; do
+    kill "$pid" 2>/dev/null || true
+    wait "$pid" 2>/dev/null || true
+  done
 }
 
 find_parent_image() (

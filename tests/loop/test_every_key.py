@@ -80,6 +80,7 @@ TOOLS = {
 TOP = {
     "controller.name": ("renamed", "instance"),
     "controller.stateDir": ("state", "instance"),
+    "controller.sockets": ("tunnel", "recreate"),
     "controller.ipcDir": ("sockets", "recreate"),
     "controller.maxContainers": (1, "stop", {"scope": "session", "sessions": ["one", "two"]}),
     "agents.defaults.workspace": ("../data", "recreate", {"workspaceAccess": "ro"}),
@@ -101,6 +102,7 @@ AGENT = {
 # These change when or how fast, not what. The named test shows each at work.
 TIMING = {
     "controller.backend": ("docker", "test_each_scope_declares_its_sandboxes"),
+    "controller.metrics": ("127.0.0.1:9464", "test_the_watcher_serves_metrics_and_health"),
     "controller.resync": ("5s", "test_the_resync_finds_what_no_event_announces"),
     "controller.rollout.maxParallel": (
         1,

@@ -19,22 +19,37 @@ from support.world import World
 
 # Read before any test hides the user's environment.
 ADDRESS = DockerEngine().address
+PODMAN = os.environ.get("PODMAN_HOST")
+
+
+def one_at_a_time():
+    """So that the other workers find an image's layers in the engine's cache."""
+    return Lock(os.path.join(tempfile.gettempdir(), f"sandctl-tests-{os.getuid()}.lock"))
+
+
+def not_run(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"not run: {reason}")
 
 
 def build(folder, tag):
-    # One worker at a time, so that the others find its layers in the engine's cache.
-    with Lock(os.path.join(tempfile.gettempdir(), f"sandctl-tests-{os.getuid()}.lock")):
+    with one_at_a_time():
         DockerEngine(ADDRESS).build(folder, tag, lambda line: None)
 
 
 class Real:
     """The engine, as an outsider sees it."""
 
-    def __init__(self):
-        self.api = docker.from_env(environment={**os.environ, "DOCKER_HOST": ADDRESS}, timeout=120).api
-        self.tags = []
-        self.base = self.fresh_tag()
-        build(str(recipes()["base"]), self.base)
+    def __init__(self, address, like=None):
+        """With `like`, its base image is copied from that engine's."""
+        self.address = address
+        self.api = docker.from_env(environment={**os.environ, "DOCKER_HOST": address}, timeout=300).api
+        self.tags = [like.base] if like else []
+        self.base = like.base if like else self.fresh_tag()
+        if like:
+            with one_at_a_time():
+                list(self.api.load_image(like.api.get_image(like.base)))
+        else:
+            build(str(recipes()["base"]), self.base)
 
     def fresh_tag(self):
         self.tags.append(f"localhost/sandctl-tests:{secrets.token_hex(6)}")
@@ -106,20 +121,27 @@ def real():
     try:
         DockerEngine(ADDRESS).containers({"sandctl.instance": "none"})
     except EngineError as error:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"not run: {error}")
-    real = Real()
-    yield real
+        not_run(error)
+    yield (real := Real(ADDRESS))
     real.clean()
 
 
+@pytest.fixture(scope="session")
+def podman(real):
+    if not PODMAN:
+        not_run("PODMAN_HOST names no Podman socket")
+    yield (podman := Real(PODMAN, like=real))
+    podman.clean()
+
+
 def _world(request, kind, project, monkeypatch):
-    if kind == "docker":
-        real = request.getfixturevalue("real")
-        monkeypatch.setenv("DOCKER_HOST", ADDRESS)
-        world = World(project, DockerEngine(ADDRESS), real)
+    if kind != "fake":
+        real = request.getfixturevalue("real" if kind == "docker" else kind)
+        monkeypatch.setenv("DOCKER_HOST", real.address)
+        world = World(project, DockerEngine(real.address), real)
     else:
         fake = FakeEngine()
-        monkeypatch.setattr("sandctl.engine.connect", lambda: fake)
+        monkeypatch.setattr("sandctl.engine.connect", lambda *settings: fake)
         world = World(project, fake, fake)
     yield world
     world.clean()
@@ -141,6 +163,25 @@ def box(request, real_world):
     """A sandbox on each transport: the resident program, and plain execs on two kinds of `sh`."""
     real_world.write(docker={"image": getattr(real_world.outside, request.param)})
     return real_world.manager(watch=False).get_or_create()
+
+
+@pytest.fixture(
+    params=["fake", *(pytest.param(name, marks=pytest.mark.engine) for name in ("docker", "podman"))]
+)
+def any_world(request, project, monkeypatch):
+    yield from _world(request, request.param, project, monkeypatch)
+
+
+@pytest.fixture
+def podman_world(request, project, monkeypatch):
+    yield from _world(request, "podman", project, monkeypatch)
+
+
+@pytest.fixture
+def gvisor_world(request, project, monkeypatch, real):
+    if "runsc" not in real.api.info()["Runtimes"]:
+        pytest.skip("not run: the engine has no runsc runtime")
+    yield from _world(request, "docker", project, monkeypatch)
 
 
 @pytest.fixture

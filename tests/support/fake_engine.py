@@ -4,6 +4,7 @@ Commands run on the host, in the folder that the container has at its workdir, s
 commands that stay there.
 """
 
+import json
 import os
 import queue
 import secrets
@@ -16,6 +17,7 @@ from dataclasses import dataclass, field, replace
 
 from sandctl.engine.protocol import STDERR, STDOUT, Capabilities, Container, Details, Event, Request
 from sandctl.errors import ContainerGone, EngineError, ImageError
+from sandctl_policy.spec import BROWSER_PROGRAM
 
 
 @dataclass
@@ -34,6 +36,11 @@ class FakeEngine:
         self.before = lambda verb: None
         """Called ahead of each request; a test may raise from it."""
         self.updates_limits = True
+        self.user = None
+        self.now = time.time
+        self.runs_commands = True
+        """Without this, every command succeeds at once."""
+        self.deliver = lambda put, event: put(event)
         self.registry = {}
         self._images = {}
         self._entries = {}
@@ -45,9 +52,20 @@ class FakeEngine:
     def fresh_tag(self):
         return f"example.org/test:{secrets.token_hex(6)}"
 
-    def image(self, tag=None):
+    def restore(self, request, stored):
+        """A container as it was saved. Its folders were copied, so they have new inodes."""
+        folders = json.loads(request.labels["sandctl.folders"])
+        folders = [folder | {"inode": os.stat(folder["path"]).st_ino} for folder in folders]
+        container = Container(
+            **stored | {"labels": request.labels | {"sandctl.folders": json.dumps(folders)}}
+        )
+        self._entries[container.id] = _Entry(
+            container, request, Details(container.status, request.spec.limits)
+        )
+
+    def image(self, tag=None, image_id=None):
         tag = tag or self.fresh_tag()
-        self._images[tag] = f"sha256:{secrets.token_hex(32)}"
+        self._images[tag] = image_id or f"sha256:{secrets.token_hex(32)}"
         self._announce(None)
         return tag
 
@@ -62,7 +80,13 @@ class FakeEngine:
         self._change(container_id, status="paused")
 
     def capabilities(self):
-        return Capabilities(self.updates_limits)
+        return Capabilities(self.updates_limits, user=self.user)
+
+    def describe(self):
+        return "a fake"
+
+    def foreign(self, label):
+        return []
 
     def containers(self, labels):
         self.before("containers")
@@ -93,7 +117,7 @@ class FakeEngine:
             "pending",
             "stopped",
             image_id,
-            int(time.time()),
+            int(self.now()),
             dict(request.labels),
         )
         with self._lock:
@@ -141,7 +165,9 @@ class FakeEngine:
             raise EngineError("the container is not running")
         spec = entry.request.spec
         # No browser runs here, so waiting for one succeeds.
-        argv = ["true"] if argv[:-1] == [*spec.command[:-2], "wait"] else argv
+        if not self.runs_commands or argv[:-1] == [*BROWSER_PROGRAM, "wait"]:
+            return _Finished()
+        argv = [_on_host(word, entry.request.mounts) for word in argv]
         folder = next(mount.source for mount in entry.request.mounts if mount.target == spec.workdir)
         process = _Process(argv, {"PATH": os.defpath, **spec.env, **(env or {})}, folder)
         entry.processes.append(process)
@@ -200,7 +226,20 @@ class FakeEngine:
 
     def _announce(self, container):
         for subscriber in self._subscribers:
-            subscriber.queue.put(Event(container.id, container.labels) if container else Event(None, {}))
+            self.deliver(
+                subscriber.queue.put, Event(container.id, container.labels) if container else Event(None, {})
+            )
+
+
+def _on_host(word, mounts):
+    return next(
+        (m.source + word.removeprefix(m.target) for m in mounts if word.startswith(f"{m.target}/")), word
+    )
+
+
+class _Finished:
+    read = close_stdin = close = staticmethod(lambda: None)
+    exit_code = staticmethod(lambda: 0)
 
 
 class _Events:

@@ -217,7 +217,10 @@ class World:
         return result.exit_code, result.output.strip()
 
     def mounted(self, target="/workspace", key="agent:main"):
-        folders = json.loads(self.current(key).labels["sandctl.folders"])
+        return self.folder_in(self.current(key), target)
+
+    def folder_in(self, container, target="/workspace"):
+        folders = json.loads(container.labels["sandctl.folders"])
         return next(Path(folder["path"]) for folder in folders if folder["target"] == target)
 
     @contextmanager

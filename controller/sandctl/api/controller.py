@@ -42,11 +42,14 @@ class Controller:
         writable: bool,
         engine: Engine | None = None,
         clock: Clock | None = None,
+        policy: Policy | None = None,
     ) -> None:
         self.source = source
         self.reporter = reporter
         self.policy_error: str | None = None
         self.state = State(location.folder, location.name, writable=writable)
+        self.state.database.on_damage = lambda done: reporter.warning("the ledger is damaged", error=done)
+        self.state.ledger.count()  # so that a ledger from a newer sandctl is refused before anything is written
         self.reconciler = Reconciler(self.state, engine or engines.connect(), reporter, clock)
         self.reconciler.context.sockets.registered.open_browser = self._open_browser
         self._router: Router | None = None
@@ -117,7 +120,7 @@ class Controller:
     def _keeping_last_good(self) -> Iterator[None]:
         try:
             yield
-        except PolicyError as error:
+        except (PolicyError, OSError) as error:  # the latter, as where the disk is full
             if self.policy_error != str(error):
                 self.reporter.warning("using the last good policy", error=str(error))
             self.policy_error = str(error)

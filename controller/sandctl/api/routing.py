@@ -8,6 +8,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from types import TracebackType
 
@@ -17,9 +18,11 @@ from sandctl.channel.transport import Transport
 from sandctl.errors import (
     EngineError,
     EngineUnavailable,
+    FileError,
     ManagerClosed,
     OutcomeUnknown,
     SandboxFailed,
+    StateError,
     WorkInterrupted,
     describe,
 )
@@ -150,6 +153,8 @@ class Router:
                 )
         try:
             transport = self._context.connections.to(serving.container.id)
+            with suppress(FileError, OutcomeUnknown):  # commands can do without, and a lost stream shows next
+                self._context.tunnels.open(serving.container)
         except EngineUnavailable:
             raise
         except EngineError:  # it has just been stopped or removed
@@ -189,7 +194,8 @@ class Router:
             return False
         if held or now > route.used_at + _USE_NOTED_FOR:
             route.used_at = now
-            note_use(self.reconciler, route.key)
+            with suppress(*() if held else (StateError,)):  # a full disk need not stop what is running
+                note_use(self.reconciler, route.key)
         return True
 
     def finished(self, lease: Lease) -> None:
@@ -201,8 +207,11 @@ class Router:
             route.used_at = now
             # Not `note_use`: the end of work must not lift a stop that has been waiting for it.
             for key in {route.key, owner_of(route.key)}:
-                self._state.ledger.change(key, last_used=self._context.clock.now())
-        self.upkeep.check(route.key, route.container_id, route.serving.applied.revision)
+                with suppress(StateError):
+                    self._state.ledger.change(key, last_used=self._context.clock.now())
+        # Whatever is wrong with the state must not cost a finished command its result.
+        with suppress(StateError):
+            self.upkeep.check(route.key, route.container_id, route.serving.applied.revision)
 
     def cut_off(self, key: str, container_id: str) -> WorkInterrupted | None:
         """Why sandctl ended the work in this container, if it did."""

@@ -52,6 +52,10 @@ class Connections:
                     entry.best = self._plain(entry, container_id)
             return entry.best
 
+    def live(self, container_id: str) -> "Transport | None":
+        entry = self._open.get(container_id)
+        return entry.best if entry and entry.best and entry.best.alive else None
+
     def open_ahead(self, container_id: str) -> None:
         entry = self._open.get(container_id)
         if entry is None or not (entry.lock.locked() or (entry.best and entry.best.alive)):

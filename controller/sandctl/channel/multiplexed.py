@@ -1,6 +1,7 @@
 """The transport that speaks to the resident program."""
 
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from sandctl.channel import bootstrap
@@ -89,14 +90,12 @@ class Multiplexed:
         return _Command(self._link, self._link.open({"op": "run", "marker": command.marker, **request}))
 
     def connect(self, port: int) -> Running | None:
-        return self._connection({"op": "connect", "port": port})
+        return self._connection(self._link.open({"op": "connect", "port": port}))
 
-    def accept(self, path: str, *, take_over: bool) -> Running | None:
-        """Waits for the next connection to a socket that the program listens on at `path`."""
-        return self._connection({"op": "accept", "path": path, "take_over": take_over})
+    def accept(self, path: str) -> Callable[[], Running | None]:
+        return partial(self._connection, self._link.open({"op": "accept", "path": path}))
 
-    def _connection(self, request: dict[str, Any]) -> Running | None:
-        call = self._link.open(request)
+    def _connection(self, call: Call) -> Running | None:
         return _Command(self._link, call) if call.read() else None
 
     def _file_call(

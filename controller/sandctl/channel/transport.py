@@ -1,6 +1,6 @@
 """What both ways into a container offer. Paths are absolute."""
 
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from secrets import token_hex
 from typing import Protocol
@@ -54,6 +54,9 @@ class Transport(Protocol):
 
     def connect(self, port: int) -> Running | None:
         """To the sandbox's loopback. None where nothing listens. Empty output says that it sends no more."""
+
+    def accept(self, path: str) -> Callable[[], Running | None] | None:
+        """Listens at `path` in the sandbox, and gives a function that waits for one connection. None where it can't."""
 
     def read_file(self, path: str, offset: int, limit: int) -> Generator[bytes, None, None]: ...
 

@@ -49,6 +49,8 @@ def plan(
 
     Example: sandctl plan --exit-code
     """
+    from sandctl.api.neighbours import peers_containers
+
     source = find_source(context, config)
     policy = source.load()
     warn_about(policy)
@@ -56,6 +58,12 @@ def plan(
         found = controller.plan(policy).plan
         if controller.state.is_new and (others := controller.reconciler.other_instances()):
             tell("note", "cyan", f"this would be a new instance; others on this engine: {', '.join(others)}")
+        if peers := peers_containers(controller.reconciler.context.engine):
+            tell(
+                "note",
+                "cyan",
+                f"sandctl does not govern OpenClaw's own {len(peers)} container(s); `sandctl doctor` lists them",
+            )
     _show(found.to_json(), found.unchanged, policy, as_json)
     if exit_code and found.actions:
         raise typer.Exit(options.PENDING)

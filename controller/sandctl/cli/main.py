@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from sandctl.cli import converge, declare, history, manage, options, ports, see, use
+from sandctl.cli import converge, declare, diagnose, history, manage, options, ports, see, use
 from sandctl.cli.console import say, tell_error
 from sandctl.errors import InvalidArgument
 from sandctl_policy.errors import InvalidSelection, NotSandboxed, PolicyError, SandctlError
@@ -13,7 +13,7 @@ from sandctl_policy.errors import InvalidSelection, NotSandboxed, PolicyError, S
 _PANELS: dict[str, list[Any]] = {
     "Declare": [declare.init, declare.validate, declare.schema, declare.trust, declare.explain, declare.diff],
     "Converge": [converge.plan, converge.reconcile, converge.watch, converge.recreate],
-    "See": [see.list_, see.status, history.events],
+    "See": [see.list_, see.status, history.events, diagnose.doctor],
     "Use": [
         use.exec_,
         use.shell,

@@ -1,14 +1,18 @@
 """Commands that start, stop and remove sandboxes by hand, and build images."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from sandctl.cli import options
 from sandctl.cli.console import ConsoleReporter, confirm, emit, say
-from sandctl.cli.opening import open_existing, open_to_use
+from sandctl.cli.opening import open_existing, open_for, open_to_use
 from sandctl.errors import SandboxNotFound
+from sandctl.reconcile.source import Location, PolicySource
 from sandctl_policy.errors import InvalidSelection
+
+if TYPE_CHECKING:
+    from sandctl.engine.protocol import Engine
 
 
 def _report(outcomes: dict[str, str], as_json: bool) -> None:
@@ -111,6 +115,10 @@ def down(
     config: options.Config = None,
     purge: options.Purge = False,
     now: options.Now = False,
+    instance: Annotated[
+        str | None,
+        typer.Option("--instance", metavar="ID", help="Another instance, by the id that `doctor` shows."),
+    ] = None,
     force: options.Force = False,
     as_json: options.Json = False,
 ) -> None:
@@ -118,10 +126,18 @@ def down(
 
     Example: sandctl down --purge --force
     """
+    from sandctl.api.neighbours import state_folder_of
     from sandctl.ipc.control import watcher_status
     from sandctl.reconcile import manual
 
-    with open_existing(context, config, writable=True) as controller:
+    opened = open_existing(context, config, writable=instance is None)
+    if instance is not None:
+        with opened:
+            if (folder := state_folder_of(instance)) is None:
+                _remove_leftovers(opened.reconciler.context.engine, instance, force, as_json)
+                return
+        opened = open_for(PolicySource({}), Location(folder, instance), writable=True)
+    with opened as controller:
         state, keys = controller.state, []
         if not state.is_new:
             if state.applied.find() is None:
@@ -134,6 +150,23 @@ def down(
                     "the watcher still runs; a sandbox comes back on `sandctl start` or its next use"
                 )
     _report(dict.fromkeys(keys, "purged" if purge else "removed"), as_json)
+
+
+def _remove_leftovers(engine: "Engine", instance: str, force: bool, as_json: bool) -> None:
+    """With its state gone, nothing tells whether they are busy, or where their storage is."""
+    from sandctl.reconcile import labels
+
+    if not (found := engine.containers({labels.INSTANCE: instance})):
+        raise SandboxNotFound(
+            f"no container has the instance id {instance}; `sandctl doctor` lists the instances here"
+        )
+    confirm(
+        f"Remove {', '.join(container.name for container in found)}, with any work in them? Their files are kept.",
+        force,
+    )
+    for container in found:
+        engine.remove(container.id)
+    _report({container.labels[labels.KEY]: "removed" for container in found}, as_json)
 
 
 def build(

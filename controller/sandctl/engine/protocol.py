@@ -20,7 +20,11 @@ STDOUT, STDERR = 1, 2
 
 @dataclass(frozen=True)
 class Capabilities:
+    """`user` is who must run a container for its files to be the caller's, where that is not the caller's own id."""
+
     updates_limits: bool
+    mounts_sockets: bool = True
+    user: str | None = None
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,15 @@ class Details:
     limits: Limits
     exit_code: int | None = None
     ran_for: float | None = None
+
+
+@dataclass(frozen=True)
+class Foreign:
+    """Another program's container. `image` is the name that it was made from."""
+
+    name: str
+    image: str
+    image_id: str
 
 
 @dataclass(frozen=True)
@@ -92,6 +105,11 @@ class Engine(Protocol):
     @property
     def address(self) -> str:
         """Where the engine is, such as `unix:///var/run/docker.sock`."""
+
+    def describe(self) -> str:
+        """Its name and version."""
+
+    def foreign(self, label: str) -> list[Foreign]: ...
 
     def capabilities(self) -> Capabilities: ...
 

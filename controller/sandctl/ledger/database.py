@@ -3,7 +3,8 @@
 import os
 import sqlite3
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -51,6 +52,8 @@ class Database:
     """One connection for all threads. Without `writable`, a ledger that doesn't exist reads as empty."""
 
     def __init__(self, path: str, *, writable: bool) -> None:
+        self.on_damage: Callable[[str], None] = lambda what_was_done: None
+        self._damaged: int | None = None
         self._path = path
         self._writable = writable
         self._lock = threading.RLock()
@@ -60,12 +63,35 @@ class Database:
     def run(self, statement: str, values: Sequence[Any] | dict[str, Any] = ()) -> list[Any]:
         with self._lock:
             try:
+                try:
+                    return self._connected().execute(statement, values).fetchall()
+                except sqlite3.DatabaseError as error:
+                    if getattr(error, "sqlite_errorcode", 0) & 0xFF not in (
+                        sqlite3.SQLITE_CORRUPT,
+                        sqlite3.SQLITE_NOTADB,
+                    ):
+                        raise
+                self._set_aside()
                 return self._connected().execute(statement, values).fetchall()
-            except sqlite3.Error as error:
+            except (sqlite3.Error, OSError) as error:
                 raise StateError(
-                    f"can't use the ledger {self._path} ({error}); check the disk, or move the file away: "
-                    "it is rebuilt from the engine, and no sandbox is lost"
+                    f"can't use the ledger {self._path} ({error}); check that its disk has room, and is yours"
                 ) from None
+
+    def _set_aside(self) -> None:
+        """Nothing in it is an authority, so it is rebuilt from the engine and the slots."""
+        self.close()
+        if not self._writable:
+            self._damaged = self._identity
+            self.on_damage("it is read as empty until a command that writes sets it aside")
+            return
+        with self._lock_file():
+            if self._inode() == self._identity:  # or another process has seen to it
+                os.rename(self._path, aside := f"{self._path}.damaged-{time.time():.0f}")
+                self.on_damage(f"it was moved to {aside}, and is rebuilt; no sandbox or workspace is lost")
+
+    def _lock_file(self) -> Lock:
+        return Lock(os.path.join(os.path.dirname(self._path), "locks", "instance", "ledger"))
 
     def _connected(self) -> sqlite3.Connection:
         # A ledger that is deleted while open would otherwise be written to by this process alone.
@@ -81,7 +107,7 @@ class Database:
 
     def _open(self) -> sqlite3.Connection:
         if self._writable:
-            with Lock(os.path.join(os.path.dirname(self._path), "locks", "instance", "ledger")):
+            with self._lock_file():
                 if self._inode() is None:
                     for leftover in ("-wal", "-shm"):
                         with suppress(FileNotFoundError):
@@ -90,7 +116,8 @@ class Database:
                 self._identity = self._inode()
                 return self._migrated(self._path)
         self._identity = self._inode()
-        return self._migrated(self._path if self._identity and os.path.getsize(self._path) else ":memory:")
+        readable = self._identity not in (None, self._damaged) and os.path.getsize(self._path)
+        return self._migrated(self._path if readable else ":memory:")
 
     def _migrated(self, path: str) -> sqlite3.Connection:
         connection = sqlite3.connect(path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False)

@@ -70,9 +70,12 @@ class Events:
                     {"kind": known, "kept": KEPT},
                 )
 
+    def latest(self) -> int:
+        return int(self._run("SELECT coalesce(max(number), 0) FROM events")[0][0])
+
     def after(self, number: int) -> list[Event]:
         """A ledger that was rebuilt numbers from the start again."""
-        latest = self._run("SELECT coalesce(max(number), 0) FROM events")[0][0]
+        latest = self.latest()
         rows = self._run(
             "SELECT * FROM events WHERE number > ? ORDER BY number", [number if number <= latest else 0]
         )

@@ -141,6 +141,8 @@ class Applier:
         self._engine.start(action.container)
         if folder := labels.socket_folder(action.container.labels):
             self._context.sockets.serve(folder)
+        if action.blueprint.spec.browser:
+            self._context.tunnels.open(action.container)
         watch = 0 if action.crashed_after is None else action.crashed_after + _CRASH_MARGIN
         self._launcher.require_running_for(applied.policy, action.container, watch)
 

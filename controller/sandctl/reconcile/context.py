@@ -9,6 +9,7 @@ from sandctl.channel.connections import Connections
 from sandctl.engine.protocol import Engine
 from sandctl.ipc.sockets import Sockets
 from sandctl.ledger.state import State
+from sandctl.reconcile.tunnels import Tunnels
 from sandctl.reconcile.work import Work
 from sandctl.reporting import Reporter
 from sandctl_policy.errors import SandctlError
@@ -38,6 +39,7 @@ class Context:
     engine: Engine
     connections: Connections
     sockets: Sockets
+    tunnels: Tunnels
     work: Work
     reporter: Reporter
     clock: Clock

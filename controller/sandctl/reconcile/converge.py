@@ -4,7 +4,7 @@ was planned outside the lock is only a hint, and two processes never act twice.
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 
 from sandctl.errors import (
@@ -13,6 +13,7 @@ from sandctl.errors import (
     SandboxBusy,
     SandboxFailed,
     SetupFailed,
+    StateError,
     TooManySandboxes,
     describe,
 )
@@ -22,6 +23,7 @@ from sandctl.ledger.slots import Shelved
 from sandctl.reconcile.actions import Action, Create, Decision, Discard, Intent, Prune, Recreate, Serve
 from sandctl.reconcile.apply import Applier, CannotUpdate
 from sandctl.reconcile.context import Abandoned, Context
+from sandctl.reconcile.decide import LONGEST_BACKOFF
 from sandctl.reconcile.folders import remove_sockets
 from sandctl.reconcile.images import Images
 from sandctl.reconcile.jobs import step_aside
@@ -31,7 +33,7 @@ from sandctl.reconcile.snapshot import Found
 from sandctl_policy.errors import SandctlError
 from sandctl_policy.identity import spare_agent
 
-_FIRST_BACKOFF, _LONGEST_BACKOFF = 1.0, 300.0
+_FIRST_BACKOFF = 1.0
 _MOST_ROUNDS = 8
 
 
@@ -111,7 +113,8 @@ class Converger:
             except (SandctlError, OSError) as error:
                 result.error = error
                 if decision is not None and not isinstance(error, TooManySandboxes | EngineUnavailable):
-                    self._note_failure(applied, decision, error)
+                    with suppress(StateError):  # the cause may be a full disk
+                        self._note_failure(applied, decision, error)
                 break
         if result.error is not None:
             result.message = self._state.applied.current().policy.redact(describe(result.error))
@@ -188,7 +191,7 @@ class Converger:
         subject = decision.blueprint.subject if decision.blueprint else ""
         before = (self._state.ledger.record(decision.key) or Record(decision.key)).failure
         count = before.count + 1 if before and before.subject == subject else 1
-        retry_at = self._context.clock.now() + min(_FIRST_BACKOFF * 2 ** min(count - 1, 20), _LONGEST_BACKOFF)
+        retry_at = self._context.clock.now() + min(_FIRST_BACKOFF * 2 ** min(count - 1, 20), LONGEST_BACKOFF)
         given_up = isinstance(error, SandboxFailed) and error.attempts is not None and count >= error.attempts
         message = applied.policy.redact(describe(error))
         name = decision.actions[-1].verb if decision.actions else "converge"

@@ -31,6 +31,8 @@ from sandctl_policy.units import format_duration
 NEVER = float("inf")
 # Nothing announces the end of another process's work, so whatever waits for that looks this often.
 POLL = 0.5
+LONGEST_BACKOFF = 300.0
+_CLOCKS_DIFFER = 60.0
 _SHORT_RUN = 10.0
 _ENDED_BY_SIGNAL = (137, 143)
 
@@ -70,6 +72,7 @@ class Decider:
             expire_storage(decision, self._targets.policy, self._snapshot, self._found, self._now)
         if failure := self._failure():
             retry_at = NEVER if failure.retry_at is None else failure.retry_at
+            retry_at = 0 if self._now + LONGEST_BACKOFF < retry_at < NEVER else retry_at
             decision.actions = [self._backed_off(action, retry_at) for action in decision.actions]
         for action in decision.actions:
             decision.wake(action.due if self._now < action.due < NEVER else None)
@@ -98,7 +101,7 @@ class Decider:
             decision.forget = found.record is not None
             return
         since = self._record.orphaned_at
-        if since is None:
+        if since is None or since > self._now:  # the clock may have been set back
             since = decision.notes["orphaned_at"] = self._now
         deadline = since + self._controller["rollout.revokeTimeout"]
         grace = since + self._controller["rollout.removalGrace"] if self._intent.patient else 0
@@ -125,6 +128,8 @@ class Decider:
         owner = self._snapshot.sandboxes.get(owner_of(self._key)) if is_browser(self._key) else None
         if owner and owner.record and (owner.record.idle_since or 0) > (record.last_used or 0):
             notes["last_used"] = owner.record.idle_since  # so that its storage lasts as long
+        if (record.idle_since or 0) > self._now + _CLOCKS_DIFFER:
+            notes["last_used"] = self._now
         if record.orphaned_at is not None:
             notes["orphaned_at"] = None
         if record.settings is None:
@@ -153,7 +158,7 @@ class Decider:
             for seen in self._found.pending:
                 reason = "its set-up was interrupted"
                 self._decision.actions.append(
-                    Discard(key=self._key, reason=reason, containers=(seen.container,), deadline=0)
+                    Discard(key=self._key, reason=reason, containers=(seen.container,))
                 )
         for seen in self._found.old:
             self._drain(seen, self._retire(seen, drift(seen, blueprint, self._controller["ipcDir"])))

@@ -29,11 +29,13 @@ class Blueprint:
     subject: str
 
     @classmethod
-    def of(cls, target: Target, snapshot: Snapshot) -> "Blueprint":
+    def of(cls, target: Target, snapshot: Snapshot, sockets: str = "auto") -> "Blueprint":
         spec = target.spec
         spec = replace(
             spec, user=spec.user or snapshot.users[spec.workspace if spec.workspace_access == "rw" else None]
         )
+        if sockets == "auto" and not snapshot.capabilities.mounts_sockets:
+            spec = replace(spec, tunnelled=True)
         fields, image_id = spec.fields(snapshot.salt), snapshot.images[spec.image]
         subject = digest(
             snapshot.salt, json.dumps([fields, spec.image, image_id, spec.limits.fields(), spec.init])
@@ -86,7 +88,9 @@ class Wants:
 
     def _blueprint(self, target: Target) -> Blueprint:
         if target not in self._blueprints:
-            self._blueprints[target] = Blueprint.of(target, self._snapshot)
+            self._blueprints[target] = Blueprint.of(
+                target, self._snapshot, self._targets.policy.controller["sockets"]
+            )
         return self._blueprints[target]
 
     def _of_browser(self, found: Found) -> Want:

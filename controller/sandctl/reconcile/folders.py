@@ -3,6 +3,7 @@
 import os
 import stat
 from contextlib import suppress
+from dataclasses import replace
 
 from sandctl.errors import SandboxFailed, StateError
 from sandctl.ipc.folder import furnish
@@ -73,19 +74,23 @@ def prepare(
     own = [Mount(os.path.join(private_folder(storage), "home"), HOME, True)]
     if spec.workspace_access != "rw":
         own.append(Mount(os.path.join(storage, "workspace"), spec.workdir, True))
+    is_callers = spec.user == context.engine.capabilities().user
     for mount in own:
-        _give_to_user(private_folder(mount.source), spec)
+        private_folder(mount.source)
+        if not is_callers:
+            _give_to_user(mount.source, spec)
     os.chmod(private_folder(sockets), 0o755)
     furnish(sockets, spec.user)
     # Before the container starts, since a setup command may use them.
     context.sockets.serve(sockets, or_here=bool(spec.setup or spec.init))
     own.append(Mount(sockets, SOCKETS, False))
-    _check_host_paths(context, key, spec)
+    _check_host_paths(context, key, replace(spec, user=None) if is_callers else spec)
 
     mounts, folders = [], []
     for mount in (*own, *spec.host_mounts):
         real = os.path.realpath(mount.source)
-        mounts.append(Mount(real, mount.target, mount.writable))
+        if not (spec.tunnelled and mount.target == SOCKETS):
+            mounts.append(Mount(real, mount.target, mount.writable))
         if os.path.isdir(real):
             folders.append(
                 Folder(mount.target, mount.source, real, os.stat(real).st_ino, mount in own, mount.writable)

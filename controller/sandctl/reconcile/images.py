@@ -22,6 +22,11 @@ def recipes() -> dict[str, Path]:
     return {path.parent.name: path.parent for path in sorted(folder.glob("*/Dockerfile"))}
 
 
+def recipe_for(image: str) -> str | None:
+    own = _OWN_NAME.fullmatch(image)
+    return own[1] if own and own[1] in recipes() and not own[3] else None
+
+
 def build_recipe(engine: Engine, reporter: Reporter, name: str, tag: str) -> None:
     """Its parents first, where they are missing. One that exists is left alone, since sandboxes follow it."""
     parent = re.match(r"FROM (sandctl-([\w-]+):latest)", (recipes()[name] / "Dockerfile").read_text())
@@ -62,7 +67,7 @@ class Images:
     def _fetch(self, name: str) -> None:
         engine, reporter = self._context.engine, self._context.reporter
         if own := _OWN_NAME.fullmatch(name):
-            if own[1] not in recipes() or own[3]:
+            if recipe_for(name) is None:
                 known = ", ".join(f"sandctl-{recipe}" for recipe in recipes())
                 raise ImageError(
                     f"there is no image {name}, and sandctl-* names are never pulled; build it, or use {known}"

@@ -59,6 +59,10 @@ def fields_of(labels: Mapping[str, str]) -> Fields:
     return fields
 
 
+def is_tunnelled(labels: Mapping[str, str]) -> bool:
+    return "controller.sockets" in fields_of(labels)
+
+
 def socket_folder(labels: Mapping[str, str]) -> str | None:
     return next((folder.path for folder in folders_of(labels) if folder.target == SOCKETS), None)
 

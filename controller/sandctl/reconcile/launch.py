@@ -1,5 +1,6 @@
 """Brings up a container that is fit to serve: made, started, alive, limited, and set up."""
 
+import os
 from contextlib import suppress
 
 from sandctl.engine.capture import capture
@@ -7,7 +8,7 @@ from sandctl.engine.protocol import Container, Details, Request
 from sandctl.errors import EngineError, EngineUnavailable, SandboxFailed, SetupFailed
 from sandctl.ipc.loopback import Loopback
 from sandctl.ledger.applied import Applied
-from sandctl.reconcile import folders, labels
+from sandctl.reconcile import folders, labels, probe
 from sandctl.reconcile.context import Abandoned, Context
 from sandctl.reconcile.desired import Blueprint
 from sandctl.reconcile.jobs import step_aside
@@ -15,10 +16,10 @@ from sandctl.reconcile.obstacles import obstacles
 from sandctl_policy.changes import compare
 from sandctl_policy.identity import container_name
 from sandctl_policy.policy import Policy
+from sandctl_policy.spec import BROWSER_PROGRAM, Mount
 from sandctl_policy.units import format_duration
 
 _EXIT_ATTEMPTS = 5
-_PROBE_TIMEOUT = 30.0
 _EXIT_LAG = 2.0
 _SLOW = 1.0
 _SHOWN_LINES, _SHOWN_CHARACTERS = 15, 2000
@@ -37,16 +38,23 @@ class Launcher:
         mounts, mounted = folders.prepare(self._context, applied.policy, key, blueprint)
         origin = state.origin(key)
         marks = labels.labels_for(state.instance, origin, key, spec.image, blueprint.fields, mounted)
-        container = self._engine.create(Request(container_name(spec.prefix, origin), marks, spec, mounts))
+        try:
+            container = self._engine.create(Request(container_name(spec.prefix, origin), marks, spec, mounts))
+        except EngineError as error:
+            if any(mount.source in str(error) and os.path.exists(mount.source) for mount in mounts):
+                raise SandboxFailed(f"{error}. {probe.PATHS_DIFFER}") from None
+            raise
         try:
             self._engine.start(container)
             if awaited:
                 self._context.connections.open_ahead(container.id)
-            self._require_alive(applied.policy, container, blueprint)
+            self._require_alive(applied.policy, container, blueprint, mounts)
+            if spec.browser or spec.init or spec.setup:
+                self._context.tunnels.open(container)
             if spec.browser:
                 self._await_browser(applied.policy, container, blueprint)
             for argv in Loopback.of(blueprint.target).listeners.values() if spec.init or spec.setup else ():
-                capture(self._engine, container.id, argv, _PROBE_TIMEOUT)
+                capture(self._engine, container.id, argv, probe.PATIENCE)
             if spec.init and not state.slots.initialised(slot):
                 self._run(applied, key, blueprint, container, "initCommand", spec.init)
                 state.slots.set_initialised(slot, True)
@@ -60,12 +68,14 @@ class Launcher:
             raise
         return container
 
-    def _require_alive(self, policy: Policy, container: Container, blueprint: Blueprint) -> None:
+    def _require_alive(
+        self, policy: Policy, container: Container, blueprint: Blueprint, mounts: list[Mount]
+    ) -> None:
         # The engine reports an exit late, so a command is tried, but only once for a fleet of one spec.
         if blueprint.subject not in self._proven:
             try:
-                probe = capture(self._engine, container.id, ["sleep", "0"], _PROBE_TIMEOUT)
-                problem = None if probe.exit_code == 0 else probe.output
+                probed = probe.probe(self._engine, container.id, mounts)
+                problem = None if probed.exit_code == 0 else probed.output
             except EngineUnavailable:
                 raise
             except EngineError as error:
@@ -73,7 +83,7 @@ class Launcher:
             if problem is not None:
                 self.require_running_for(policy, container, _EXIT_LAG)
                 raise SandboxFailed(
-                    f"the container can't run a command{_quoted(policy, problem)}", attempts=_EXIT_ATTEMPTS
+                    f"the container can't run /bin/sh{_quoted(policy, problem)}", attempts=_EXIT_ATTEMPTS
                 )
         require_limits(self.require_running_for(policy, container, 0), blueprint)
         self._proven.add(blueprint.subject)
@@ -97,7 +107,7 @@ class Launcher:
     def _await_browser(self, policy: Policy, container: Container, blueprint: Blueprint) -> None:
         assert blueprint.spec.browser is not None
         patience = blueprint.target.settings["browser.autoStartTimeoutMs"] / 1000
-        argv = [*blueprint.spec.command[:-2], "wait", str(blueprint.spec.browser.cdp_port)]
+        argv = [*BROWSER_PROGRAM, "wait", str(blueprint.spec.browser.cdp_port)]
         step_aside()
         result = capture(
             self._engine, container.id, argv, patience, tick=lambda _: self._context.check_open()

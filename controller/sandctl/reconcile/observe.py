@@ -107,11 +107,13 @@ class Observer:
         own = [targets.of_agent(agent) for agent in agents if agent.sandboxed]
         specs = [target.spec for target in (*own, *filter(None, (target.browser for target in own)))]
         images = {name: self._engine.image_id(name) for name in {spec.image for spec in specs}}
-        users = {path: _default_user(path) for path in {None, *(spec.workspace for spec in specs)}}
+        capabilities = self._engine.capabilities()
+        users = {
+            path: capabilities.user or _default_user(path)
+            for path in {None, *(spec.workspace for spec in specs)}
+        }
         instance = self._state.instance
-        return Snapshot(
-            instance.id, instance.salt, self._engine.capabilities(), sandboxes, images, users, shelved
-        )
+        return Snapshot(instance.id, instance.salt, capabilities, sandboxes, images, users, shelved)
 
     def _shelved(self, targets: Targets, sandboxes: dict[str, Found]) -> dict[str, Shelved]:
         policy, slots = targets.policy, self._state.slots

@@ -17,6 +17,7 @@ from sandctl.reconcile.jobs import Jobs
 from sandctl.reconcile.observe import Observer
 from sandctl.reconcile.planner import plan
 from sandctl.reconcile.snapshot import Snapshot
+from sandctl.reconcile.tunnels import Tunnels
 from sandctl.reconcile.work import Work
 from sandctl.reporting import Reporter
 from sandctl_policy.targets import Targets
@@ -37,9 +38,9 @@ class Survey:
 class Reconciler:
     def __init__(self, state: State, engine: Engine, reporter: Reporter, clock: Clock | None = None) -> None:
         clock = clock or WallClock()
-        sockets = Sockets(state, reporter, clock.now)
+        sockets, connections = Sockets(state, reporter, clock.now), Connections(engine)
         self.context = Context(
-            state, engine, Connections(engine), sockets, Work(state, engine), reporter, clock
+            state, engine, connections, sockets, Tunnels(connections), Work(state, engine), reporter, clock
         )
         self.state = state
         self.observer = Observer(self.context)

@@ -7,6 +7,7 @@ import traceback
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, suppress
 from functools import partial
+from typing import TYPE_CHECKING
 
 from sandctl.errors import EngineUnavailable, TooManySandboxes, describe
 from sandctl.ipc.control import ControlServer, Message, publish_status
@@ -22,6 +23,9 @@ from sandctl.watch.file_trigger import FileTrigger
 from sandctl.watch.reload import Reloader
 from sandctl_policy.errors import SandctlError
 from sandctl_policy.identity import spare_agent
+
+if TYPE_CHECKING:
+    from sandctl.watch.metrics import Metrics
 
 _STANDBY_POLL = 0.1
 _RETRY = 2.0
@@ -44,6 +48,8 @@ class Watcher:
         self._paused: dict[str, float] = {}
         self._status: Message = {"pid": os.getpid(), "policyFile": source.path, "error": None}
         self._converged = False
+        self._metrics: Metrics | None = None
+        self._unusable_address: str | None = None
         self._pass_was_busy = False
         self._thread = threading.Thread(target=self._run_reporting, name="sandctl-watcher", daemon=True)
 
@@ -70,9 +76,11 @@ class Watcher:
                 "startedAtMs": round(time.time() * 1000),
                 "engine": self._reconciler.context.engine.address,
             }
-            publish_status(self._state, self._status)
+            with suppress(OSError):
+                publish_status(self._state, self._status)
             self._sockets.lead(True)
             stack.callback(self._sockets.lead, False)
+            stack.callback(self._serve_metrics, None)
             stack.enter_context(closing(ControlServer(self._state, self._answer)))
             files = stack.enter_context(closing(FileTrigger(self._alarm, self._reporter)))
             stack.enter_context(closing(EngineTrigger(self._reconciler, self._alarm)))
@@ -103,6 +111,7 @@ class Watcher:
             controller = self._state.applied.current().policy.controller
             self._alarm.set("resync", controller["resync"])
             files.follow(self._reloader.files, [self._state.slots.own_part(controller["ipcDir"])])
+            self._serve_metrics(controller["metrics"])
             self._pass(resync)
         except (SandctlError, OSError) as error:
             problem = describe(error)
@@ -117,8 +126,27 @@ class Watcher:
             self._alarm.set("resync", _RETRY)
         policy_error = self._reloader.error
         self._status |= {"error": problem, "policyError": policy_error and str(policy_error)}
+        if self._metrics:
+            self._metrics.turned(failed=problem is not None, policy_valid=policy_error is None)
         with suppress(OSError):  # a full disk must not end the loop
             publish_status(self._state, self._status)
+
+    def _serve_metrics(self, address: str | None) -> None:
+        if self._metrics and self._metrics.address != address:
+            self._metrics.close()
+            self._metrics = None
+        if address and not self._metrics:
+            from sandctl.watch.metrics import Metrics
+
+            try:
+                self._metrics, self._unusable_address = Metrics(self._state, address), None
+            except OSError as error:  # sandboxes matter more, so the loop goes on
+                if self._unusable_address != address:
+                    fix = "free that port, or change controller.metrics"
+                    self._reporter.error(
+                        "can't serve metrics", address=address, fix=fix, error=describe(error)
+                    )
+                self._unusable_address = address
 
     def _reload(self) -> None:
         if self._reloader.reload():
@@ -139,6 +167,11 @@ class Watcher:
         for key, found in survey.snapshot.sandboxes.items():
             if spare_agent(key) and found.current and found.current.container.status == "running":
                 reconciler.context.connections.open_ahead(found.current.container.id)
+            for seen in (found.current, *found.old):
+                if seen and seen.container.status == "running":
+                    reconciler.context.tunnels.open_ahead(seen.container)
+        if self._metrics:
+            self._metrics.passed(survey, reconciler.state.applied.current().policy.controller["resync"])
         if resync:
             reconciler.tidy(survey.snapshot)
         now = reconciler.context.clock.now()

@@ -5,13 +5,14 @@ import json
 import posixpath
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
 from jsonschema import Draft202012Validator, SchemaError
 from jsonschema.validators import validator_for
 
-from sandctl_policy.egress import Entry
+from sandctl_policy.egress import Entry, authority, split_authority
 from sandctl_policy.paths import absolute
 from sandctl_policy.units import parse_duration, parse_size
 
@@ -115,6 +116,15 @@ def _host(value: str) -> str:
     return f"{match[1]}:{match[2] if match[2] == 'host-gateway' else _address(match[2])}"
 
 
+def _listen(value: str) -> str:
+    text = value.strip()
+    with suppress(ValueError):
+        host, port = split_authority(f"127.0.0.1:{text.lstrip(':')}" if text.lstrip(":").isdigit() else text)
+        if port:
+            return authority(host, port)
+    raise ValueError("expected an address and a port, such as 127.0.0.1:9464")
+
+
 def _url(value: str) -> str:
     try:
         parts = urlsplit(value.strip())
@@ -167,6 +177,7 @@ _FORMS: dict[str, Callable[[Any], Any]] = {
         "an image such as example.org/team/agent:1, with its name in lower case",
     ),
     "interval": _interval,
+    "listen": _listen,
     "memory": _memory,
     "name": _name,
     "network": _network,

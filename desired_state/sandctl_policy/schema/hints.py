@@ -12,7 +12,7 @@ from sandctl_policy.tree import Node
 _GUARDED = {"sandbox": 0.76, "agents": 0.8, "controller": 0.8, "tools": 0.8, "deny": 0.85, "workspace": 0.88}
 _GUARDED |= {"hostTools": 0.85, "mcpServers": 0.85}
 # OpenClaw has keys of these names outside `sandbox`.
-_HOST_NAMES = {"browser", "ssh", "backend", "name", "sessions", "metrics"}
+_HOST_NAMES = {"browser", "ssh", "backend", "name", "sessions", "metrics", "sockets"}
 _MISPLACED = {"sandbox", "defaults", "list", *SANDBOX["properties"], *CONTROLLER["properties"]} - _HOST_NAMES
 
 

@@ -175,6 +175,15 @@ CONTROLLER = section(
     ),
     ipcDir=text("Where sandboxes' socket folders go. Default: `ipc` in the state folder.", form="path"),
     backend=choice("The engine. Podman is reached through its Docker socket.", "docker", default="docker"),
+    sockets=choice(
+        "How sandboxes reach their sockets. `auto` tunnels where a mount can't work: Docker Desktop, gVisor, Kubernetes.",
+        *("auto", "mount", "tunnel"),
+        default="auto",
+    ),
+    metrics=text(
+        "Where the watcher serves /metrics and /healthz, such as 127.0.0.1:9464. Default: nowhere.",
+        form="listen",
+    ),
     maxContainers=count("The most sandboxes running at once.", 100),
     resync=quantity("How often the watcher looks at everything afresh.", "interval", "60s"),
     rollout=section(

@@ -110,6 +110,9 @@ class Plain:
         running.cancel(abandon=True)
         return None
 
+    def accept(self, path: str) -> None:
+        return None
+
     def _script(
         self, script: str, path: str, *arguments: str, chunks: Iterable[bytes] | None = None
     ) -> Generator[bytes, None, None]:

@@ -6,6 +6,7 @@ A frame on STDERR says that one is made. An empty frame on STDOUT says that its 
 from __future__ import annotations
 
 import errno
+import fcntl
 import os
 from contextlib import suppress
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from sandctl.channel.resident.call import Call, Request, Task
 
 _NO_MORE_WRITES = 1
+_turns: dict[str, int] = {}
 _listeners: dict[str, socket.socket] = {}
 
 
@@ -56,7 +58,10 @@ def accept(call: Call, request: Request) -> Task:
     import socket
 
     path = request["path"]
-    if path not in _listeners or request["take_over"]:
+    if path not in _listeners:
+        # Each of the host's processes has its own copy of this program, and one of them listens at a time.
+        while not _take_turn(os.path.dirname(path)):
+            yield [], [], 0.1
         _listeners[path] = listener = socket.socket(socket.AF_UNIX)
         with suppress(FileNotFoundError):
             os.unlink(path)
@@ -72,6 +77,16 @@ def accept(call: Call, request: Request) -> Task:
     with connection:
         connection.setblocking(False)
         return (yield from _carry(call, connection))
+
+
+def _take_turn(folder: str) -> bool:
+    """The lock lasts until this program ends."""
+    if folder not in _turns:
+        _turns[folder] = os.open(folder, os.O_RDONLY)
+    with suppress(BlockingIOError):
+        fcntl.flock(_turns[folder], fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False
 
 
 def _carry(call: Call, connection: socket.socket) -> Task:

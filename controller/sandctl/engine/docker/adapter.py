@@ -1,6 +1,8 @@
 """The engine Protocol on Docker. A phase is a name: NAME-next, NAME, NAME-old-ID."""
 
 import json
+import os
+import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -18,12 +20,13 @@ from sandctl.engine.protocol import (
     Details,
     Events,
     Exec,
+    Foreign,
     Phase,
     Progress,
     Request,
     Status,
 )
-from sandctl.errors import ContainerGone
+from sandctl.errors import ContainerGone, EngineError
 from sandctl_policy.spec import Limits
 
 _NAME_LABEL = "sandctl.container"
@@ -53,16 +56,40 @@ class DockerEngine:
     def address(self) -> str:
         return self._client.address
 
-    @cached_property
+    @property
     def _is_podman(self) -> bool:
-        return "Libpod-API-Version" in self._client.request("GET", "/_ping").headers
+        return any("Podman" in part["Name"] for part in self._client.version.get("Components") or ())
+
+    @cached_property
+    def _is_rootless(self) -> bool:
+        # Asking is slow, and a socket of root's settles it.
+        with suppress(OSError):
+            if os.stat(self.address.removeprefix("unix://")).st_uid == 0:
+                return False
+        return "name=rootless" in (self._client.get("/info").get("SecurityOptions") or ())
+
+    def describe(self) -> str:
+        return f"{'rootless ' * self._is_rootless}{'Podman' if self._is_podman else 'Docker'} {self._client.version['Version']}"
+
+    def foreign(self, label: str) -> list[Foreign]:
+        found = []
+        for entry in self._client.get("/containers/json", all=1, filters=json.dumps({"label": [label]})):
+            # Once its tag has moved on, the listing names the image only by id.
+            with suppress(ContainerGone), _existing(entry["Id"]) as path:
+                image = self._client.get(f"{path}/json")["Config"]["Image"]
+                found.append(Foreign(entry["Names"][0].lstrip("/"), image, entry["ImageID"]))
+        return found
 
     @cached_property
     def _limits_swap(self) -> bool:
         return bool(self._client.get("/info").get("SwapLimit"))
 
     def capabilities(self) -> Capabilities:
-        return Capabilities(updates_limits=not self._is_podman)
+        in_a_vm = sys.platform != "linux" or "Desktop" in (self._client.version.get("Platform") or {}).get(
+            "Name", ""
+        )
+        # A rootless engine maps its user to the container's root, and every other id to one that nobody has.
+        return Capabilities(not self._is_podman, not in_a_vm, "0:0" if self._is_rootless else None)
 
     def containers(self, labels: Mapping[str, str | None]) -> list[Container]:
         wanted = [name if value is None else f"{name}={value}" for name, value in labels.items()]
@@ -105,11 +132,16 @@ class DockerEngine:
         return demultiplex(response.content).decode(errors="replace")
 
     def create(self, request: Request) -> Container:
+        # Docker refuses these itself; Podman would make them.
+        if absent := next(
+            (mount.source for mount in request.mounts if not os.path.exists(mount.source)), None
+        ):
+            raise EngineError(f"can't mount {absent}, which does not exist")
         labels = {**request.labels, _NAME_LABEL: request.name}
         made = self._client.call(
             "POST",
             "/containers/create",
-            create_payload(request, labels),
+            create_payload(request, labels, podman=self._is_podman),
             name=_names(request.name, "")["pending"],
         )
         with _existing(made["Id"]) as path:
@@ -187,7 +219,7 @@ class DockerEngine:
         images.pull(self._client, name, progress)
 
     def build(self, folder: str, tag: str, progress: Progress) -> None:
-        images.build(self._client, folder, tag, progress)
+        images.build(self._client, folder, tag, progress, on_host_network=self._is_podman)
 
     def close(self) -> None:
         self._client.close()

@@ -1,12 +1,11 @@
 """The connection to the engine, and the one place where its errors become sandctl's.
 
-docker-py finds the engine (variables, contexts, TLS) and agrees on an API version. Requests are
+docker-py finds the engine (variables, contexts, TLS). Requests are
 made directly on its session, because its own methods leave some calls with no deadline.
 """
 
 import json
 import os
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -39,7 +38,7 @@ class Client:
     def __init__(self, address: str | None = None, read_timeout: float = READ_TIMEOUT) -> None:
         self._environ = dict(os.environ) | ({"DOCKER_HOST": address} if address else {})
         self._read_timeout = read_timeout
-        self._lock = threading.Lock()
+        self._version: dict[str, Any] | None = None
         self._api: Any = None
 
     @property
@@ -52,16 +51,25 @@ class Client:
             found = None
         return str(found or _DEFAULT_ADDRESS).replace("http+unix://", "unix://")
 
+    def _session(self, version: str) -> Any:
+        with self.translated():
+            api = docker.from_env(
+                environment=self._environ, version=version, timeout=self._read_timeout, max_pool_size=32
+            ).api
+        # Looking up proxies for a local socket costs more than the request does.
+        api.trust_env = not api.base_url.startswith("http+docker")
+        return api
+
+    # No lock guards these: a silent engine must cost each caller one timeout, not all of theirs.
+    @property
+    def version(self) -> dict[str, Any]:
+        if self._version is None:
+            self._version = self._exchange("GET", "/version")
+        return self._version
+
     @property
     def api(self) -> Any:
-        if self._api is None:
-            # Outside the lock: a silent engine must cost each caller one timeout, not all of theirs.
-            with self.translated():
-                api = docker.from_env(environment=self._environ, timeout=self._read_timeout).api
-            # Looking up proxies for a local socket costs more than the request does.
-            api.trust_env = not api.base_url.startswith("http+docker")
-            with self._lock:
-                self._api = self._api or api
+        self._api = self._api or self._session(self.version["ApiVersion"])
         return self._api
 
     def request(
@@ -78,8 +86,12 @@ class Client:
 
     def call(self, method: str, path: str, body: Any = None, **params: Any) -> Any:
         """JSON both ways. It goes straight to a pool of connections, which halves its cost."""
+        return self._exchange(
+            method, f"/v{self.version['ApiVersion']}{quote(path)}?{urlencode(params)}", body
+        )
+
+    def _exchange(self, method: str, url: str, body: Any = None) -> Any:
         timeout = self._read_timeout if method == "GET" else WRITE_TIMEOUT
-        url = f"/v{self.api.api_version}{quote(path)}?{urlencode(params)}"
         with self.translated():
             response = self._connections.urlopen(
                 method,
@@ -105,7 +117,7 @@ class Client:
     @cached_property
     def _connections(self) -> Any:
         # A session of their own, since docker-py closes a pool once enough other URLs have been asked for.
-        api = docker.from_env(environment=self._environ, version=self.api.api_version, max_pool_size=32).api
+        api = self._session(docker.constants.DEFAULT_DOCKER_API_VERSION)
         adapter, request = api.get_adapter(api.base_url), requests.Request("GET", api.base_url).prepare()
         connections = adapter.get_connection_with_tls_context(request, api.verify, None, api.cert)
         adapter.cert_verify(connections, api.base_url, api.verify, api.cert)

@@ -48,9 +48,11 @@ def follow_pull(messages: Iterable[dict[str, Any]], progress: Progress) -> None:
         progress(f"{done:.1f} of {total:.1f} MB" if done < total else message.get("status", ""))
 
 
-def build(client: Client, folder: str, tag: str, progress: Progress) -> None:
+def build(client: Client, folder: str, tag: str, progress: Progress, *, on_host_network: bool) -> None:
     # An engine that runs with no bridge gives a build no network but the host's.
-    has_bridge = any(network["Name"] in ("bridge", "podman") for network in client.get("/networks"))
+    has_bridge = not on_host_network and any(
+        network["Name"] == "bridge" for network in client.get("/networks")
+    )
     options = {"rm": True, "forcerm": True, "network_mode": None if has_bridge else "host"}
     lines: list[str] = []
     try:

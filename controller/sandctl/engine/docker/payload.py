@@ -3,7 +3,7 @@
 from typing import Any
 
 from sandctl.engine.protocol import Request
-from sandctl_policy.spec import HOME, ContainerSpec, Limits
+from sandctl_policy.spec import HOME, SOCKETS, ContainerSpec, Limits
 
 
 def limits_payload(limits: Limits) -> dict[str, int]:
@@ -15,10 +15,13 @@ def limits_payload(limits: Limits) -> dict[str, int]:
     }
 
 
-def create_payload(request: Request, labels: dict[str, str]) -> dict[str, Any]:
+def create_payload(request: Request, labels: dict[str, str], *, podman: bool) -> dict[str, Any]:
     spec = request.spec
     mounted = {mount.target for mount in request.mounts}
-    tmpfs = (entry.partition(":") for entry in spec.tmpfs)
+    tmpfs = (
+        entry.partition(":")
+        for entry in (*spec.tmpfs, *([f"{SOCKETS}:mode=1777,size=1m"] if spec.tunnelled else []))
+    )
     ulimits = ((name, *limit.split(":")) for name, limit in sorted(spec.ulimits.items()))
     return {
         "Image": spec.image,
@@ -42,7 +45,9 @@ def create_payload(request: Request, labels: dict[str, str]) -> dict[str, Any]:
             "ExtraHosts": list(spec.extra_hosts),
             "Ulimits": [{"Name": name, "Soft": int(soft), "Hard": int(hard)} for name, soft, hard in ulimits],
             "Tmpfs": {
-                path: _tmpfs_options(options, spec) for path, _, options in tmpfs if path not in mounted
+                path: _tmpfs_options(options, spec, podman)
+                for path, _, options in tmpfs
+                if path not in mounted
             },
             # `Binds` would make a missing source, owned by root; `Mounts` refuses.
             "Mounts": [
@@ -69,12 +74,14 @@ def _security_options(spec: ContainerSpec) -> list[str]:
     return options
 
 
-def _tmpfs_options(given: str, spec: ContainerSpec) -> str:
+def _tmpfs_options(given: str, spec: ContainerSpec, podman: bool) -> str:
     options = [option for option in given.split(",") if option]
     names = {option.split("=")[0] for option in options}
     # Compilers and installers run what they put in /tmp, and the workspace is executable anyway.
     if not names & {"exec", "noexec"}:
         options.append("exec")
+    if podman:  # it takes no owner, and would give the tmpfs the mode and contents of the image's folder
+        return ",".join([*options, "notmpcopyup", *([] if "mode" in names else ["mode=1777"])])
     # After a restart a tmpfs can come back with mode 755, so the user must own it.
     for name, number in zip(("uid", "gid"), (spec.user or "").split(":"), strict=False):
         if number.isdigit() and name not in names:

@@ -1,0 +1,244 @@
+"""`sandctl doctor`: each thing that sandboxes depend on, tried, with the fix for what is wrong."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from sandctl.api.controller import Controller
+from sandctl.api.neighbours import other_instances, peers_containers
+from sandctl.api.sandbox import Sandbox
+from sandctl.engine.protocol import Engine
+from sandctl.errors import describe
+from sandctl.ipc.control import ask_watcher, watcher_status
+from sandctl.ledger.slots import delete_tree
+from sandctl.reconcile import manual
+from sandctl.reconcile.images import recipe_for
+from sandctl.reconcile.source import Location, PolicySource
+from sandctl.reporting import Reporter
+from sandctl_policy.consistency import advice
+from sandctl_policy.errors import PolicyError, SandctlError
+from sandctl_policy.load import Loader
+from sandctl_policy.policy import Policy
+from sandctl_policy.targets import Target, Targets
+
+_LOW_ON_SPACE = 2**30
+_PING = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "ping"})
+_LIMITS = "cat /sys/fs/cgroup/memory.max /sys/fs/cgroup/memory/memory.limit_in_bytes 2>/dev/null"
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    status: Literal["ok", "warning", "problem"]
+    detail: str
+    fix: str = ""
+
+
+def _failed(check: str, error: Exception) -> Finding:
+    """sandctl's own messages are a cause, a semicolon and a fix."""
+    detail, _, fix = describe(error).partition("; ")
+    return Finding(check, "problem", detail, fix or "correct that, and run `sandctl doctor` again")
+
+
+class _Silent:
+    def __init__(self, reporter: Reporter) -> None:
+        self.warning, self.error, self.progress = reporter.warning, reporter.error, reporter.progress
+
+    def info(self, event: str, **fields: Any) -> None:
+        pass
+
+
+def examine(source: PolicySource, reporter: Reporter) -> Iterator[Finding]:
+    try:
+        policy = source.load()
+        yield from (
+            replace(_failed("policy", SandctlError(warning)), status="warning") for warning in advice(policy)
+        )
+        yield (
+            Finding("policy", "ok", f"{source.path} is valid")
+            if source.path
+            else Finding("policy", "warning", "there is no policy file", "run `sandctl init`")
+        )
+    except PolicyError as error:
+        yield from (
+            Finding("policy", "problem", str(fault), "correct that line; `sandctl validate` checks it")
+            for fault in error.faults
+        )
+        policy = Loader({}, {}).policy()
+    location = Location.of(policy)
+    with suppress(PolicyError):
+        location = source.locate()
+    try:
+        controller = Controller(source, location, reporter, writable=False, policy=policy)
+    except (SandctlError, OSError) as error:
+        yield _failed("state", error)
+        return
+    with controller:
+        engine, targets = controller.reconciler.context.engine, _targets(policy)
+        checks = {
+            "state": _state(controller),
+            "watcher": _watcher(controller),
+            "engine": _engine(engine),
+            "images": _images(engine, targets),
+            "sandbox": _trial(controller, policy, targets),
+            "leftovers": _neighbours(engine, controller),
+        }
+        for name, findings in checks.items():
+            try:
+                yield from findings
+            except (SandctlError, OSError) as error:
+                yield _failed(name, error)
+                if name == "engine":
+                    return
+
+
+def _targets(policy: Policy) -> list[Target]:
+    agents = [agent for agent in policy.agents.values() if agent.sandboxed] or [policy.default_agent]
+    own = [Targets(policy).of_agent(agent) for agent in agents]
+    return [*own, *filter(None, (target.browser for target in own))]
+
+
+def _state(controller: Controller) -> Iterator[Finding]:
+    folder = existing = controller.state.folder
+    while not os.path.exists(existing):
+        existing = os.path.dirname(existing)
+    space = os.statvfs(existing)
+    controller.state.ledger.count()
+    if not os.access(existing, os.W_OK | os.X_OK):
+        yield Finding(
+            "state", "problem", f"can't write {existing}", "run as its owner, or set controller.stateDir"
+        )
+    elif space.f_bavail * space.f_frsize < _LOW_ON_SPACE:
+        yield Finding(
+            "state", "warning", f"under 1 GiB is free in {existing}", "free some, or set prune.workspaceDays"
+        )
+    else:
+        yield Finding("state", "ok", folder)
+
+
+def _watcher(controller: Controller) -> Iterator[Finding]:
+    status = watcher_status(controller.state)
+    if status is None:
+        yield Finding(
+            "watcher",
+            "warning",
+            "none runs, so edits and idle limits wait for a command",
+            "run `sandctl watch`",
+        )
+    elif ask_watcher(controller.state, {"op": "tools"}) is not None and (
+        problem := status.get("error") or status.get("policyError")
+    ):
+        yield Finding("watcher", "problem", problem, "it tries again by itself once that is corrected")
+    else:
+        controller.require_watchers_engine()
+        yield Finding("watcher", "ok", f"running, pid {status.get('pid')}")
+
+
+def _engine(engine: Engine) -> Iterator[Finding]:
+    yield Finding("engine", "ok", f"{engine.describe()} at {engine.address}")
+    engine.containers({"sandctl.instance": "none"})
+    yield Finding("permissions", "ok", "it lets this user list containers")
+
+
+def _images(engine: Engine, targets: list[Target]) -> Iterator[Finding]:
+    for name in dict.fromkeys(target.spec.image for target in targets):
+        if engine.image_id(name):
+            yield Finding("images", "ok", name)
+        else:
+            fix = f"sandctl images build {recipe}" if (recipe := recipe_for(name)) else f"docker pull {name}"
+            yield Finding(
+                "images",
+                "warning",
+                f"{name} is not on the engine yet",
+                f"run `{fix}`; or the first use does that",
+            )
+
+
+def _trial(controller: Controller, policy: Policy, targets: list[Target]) -> Iterator[Finding]:
+    """A real sandbox, in an instance of its own beside this one's state."""
+    engine, settings = controller.reconciler.context.engine, targets[0].settings
+    if not engine.image_id(settings["docker.image"]):
+        yield Finding(
+            "sandbox",
+            "warning",
+            "none was tried, since the image is missing",
+            "get the image, and run this again",
+        )
+        return
+    folder = os.path.join(controller.state.folder, "doctor")
+    docker = {
+        name: settings[f"docker.{name}"]
+        for name in ("image", "memory", "cpus", "user", "runtime")
+        if settings[f"docker.{name}"]
+    }
+    own = {name: policy.root.at("controller", name) for name in ("backend", "sockets", "kubernetes")}
+    document = {
+        "controller": {
+            "name": "doctor",
+            "stateDir": folder,
+            **{name: value for name, value in own.items() if value},
+        },
+        "agents": {"defaults": {"sandbox": {"mode": "all", "docker": docker}}},
+    }
+    source = PolicySource(document, {})
+    with Controller(source, Location(folder, "doctor"), _Silent(controller.reporter), writable=True) as trial:
+        try:
+            trial.adopt(source.load())
+            yield from _inside(Sandbox(trial, "agent:main"), settings["docker.memory"])
+        finally:
+            manual.down(trial.reconciler, purge=True, now=True)
+    delete_tree(folder)
+
+
+def _inside(box: Sandbox, memory: int) -> Iterator[Finding]:
+    box.write_file("probe", b"")
+    yield Finding("mounts", "ok", "a trial sandbox started, and wrote its workspace")
+    seen = box.exec(_LIMITS, timeout=30).stdout.split()
+    if seen and not any(word.isdigit() and abs(int(word) - memory) < 2**20 for word in seen):
+        fix = "enable the memory cgroup for the engine; a rootless one needs cgroup v2, with delegation"
+        yield Finding("limits", "warning", "the engine reports a memory limit that does not show inside", fix)
+    else:
+        yield Finding("limits", "ok", "the engine applies them")
+    answer = box.exec(["/run/sandctl/bridge"], stdin=_PING, timeout=60)
+    if '"result"' in answer.stdout:
+        yield Finding("sockets", "ok", "its MCP socket answered")
+    elif answer.exit_code == 127:
+        yield Finding(
+            "sockets",
+            "warning",
+            "the image has no python3, so commands are slow and there is no bridge",
+            "add Python 3.8 or later",
+        )
+    else:
+        yield Finding(
+            "sockets",
+            "problem",
+            "a trial sandbox can't reach its MCP socket",
+            "set controller.sockets to tunnel",
+        )
+
+
+def _neighbours(engine: Engine, controller: Controller) -> Iterator[Finding]:
+    others = other_instances(engine, controller.state.instance.id)
+    for other in others:
+        detail = f"instance {other.name} ({other.id}) has {len(other.containers)} container(s)"
+        if other.folder:
+            yield Finding("leftovers", "ok", f"{detail}, and its state in {other.folder}")
+        else:
+            fix = f"unless they are another user's, run `sandctl down --instance {other.id}`"
+            yield Finding("leftovers", "warning", f"{detail}, and no state of yours", fix)
+    if not others:
+        yield Finding("leftovers", "ok", "no other instance has containers here")
+    for found in peers_containers(engine):
+        current = engine.image_id(found.image) == found.image_id
+        detail = f"{found.name} is OpenClaw's own, and sandctl does not govern it; its image {found.image} is"
+        fix = "" if current else "run `openclaw sandbox recreate --all`"
+        yield Finding(
+            "openclaw",
+            "ok" if current else "warning",
+            f"{detail} {'current' if current else 'out of date'}",
+            fix,
+        )

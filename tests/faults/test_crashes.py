@@ -1,0 +1,147 @@
+"""A crash before and after every write of each lifecycle. A fresh controller must reach a clean run's end."""
+
+import itertools
+import json
+import os
+import shutil
+from collections import Counter
+from contextlib import suppress
+
+import pytest
+
+from sandctl.ledger.database import Database
+from sandctl.reconcile.use import bring_up
+from support.fake_engine import FakeEngine
+from support.world import WRITES
+
+CHAT = "chat:main:u:c"
+OLD = {"docker": {"env": {"TOKEN": "old"}, "setupCommand": "true", "initCommand": "true"}}
+# name: (the policy before, the policy after, a key to use)
+LIFECYCLES = {
+    "create": ({"mode": "off"}, OLD, None),
+    "recreate": (OLD, {"docker": OLD["docker"] | {"env": {"TOKEN": "new"}}}, None),
+    "revoke": (OLD, {"docker": OLD["docker"] | {"env": {}}}, None),
+    "claim": (OLD | {"scope": "session", "pool": 1}, OLD | {"scope": "session", "pool": 1}, CHAT),
+    "prune": (OLD, {"mode": "off"}, None),
+}
+
+
+class Crash(Exception):
+    pass
+
+
+class Fuse:
+    """Blows at one point. From then on every write fails, as for a process that is dead: no handler can tidy up."""
+
+    def __init__(self):
+        self.left, self.blown = None, False
+
+    def point(self):
+        if self.left is not None and not self.blown:
+            self.left -= 1
+            self.blown = self.left < 0
+        if self.blown:
+            raise Crash
+
+    def around(self, function, is_write=lambda *arguments: True):
+        def guarded(*arguments, **options):
+            if not is_write(*arguments):
+                return function(*arguments, **options)
+            self.point()
+            result = function(*arguments, **options)
+            self.point()
+            return result
+
+        return guarded
+
+
+@pytest.fixture
+def fuse(monkeypatch):
+    fuse = Fuse()
+
+    def is_state(*paths):
+        return "/ipc/" not in str(paths) or "mcp.json" in str(paths)  # one of a folder's like files will do
+
+    for owner, name in ((os, "replace"), (os, "link"), (os, "rename"), (shutil, "rmtree")):
+        monkeypatch.setattr(owner, name, fuse.around(getattr(owner, name), is_state))
+    monkeypatch.setattr(
+        Database, "run", fuse.around(Database.run, lambda _, sql, *values: not sql.startswith("SELECT"))
+    )
+    for verb in WRITES:
+        monkeypatch.setattr(FakeEngine, verb, fuse.around(getattr(FakeEngine, verb)))
+    return fuse
+
+
+def act(world, key):
+    with world.controller() as controller:
+        if key:
+            bring_up(controller.reconciler, key)
+        controller.reconcile(controller.source.load())
+
+
+def end_state(world):
+    containers = sorted(
+        (
+            world.key_of(c).rstrip("0123456789"),
+            c.phase,
+            c.status,
+            sorted(json.loads(c.labels["sandctl.spec"])),
+        )
+        for c in world.containers()
+    )
+    folders = [len(list(world.state.glob(pattern))) for pattern in ("slots/*", "sandboxes/*/*", "ipc/*/*")]
+    return (
+        containers,
+        folders,
+        [path.read_text() for path in world.state.glob("sandboxes/*/*/workspace/kept")],
+        sorted(world.states().values()),
+    )
+
+
+@pytest.mark.parametrize("lifecycle", LIFECYCLES)
+def test_a_crash_at_any_write_ends_as_a_clean_run_does_with_no_extra_removal(
+    quick, fuse, lifecycle, record_property
+):
+    before, after, key = LIFECYCLES[lifecycle]
+    clean = None
+    for point in itertools.chain([None], itertools.count()):
+        for container in quick.containers():
+            quick.engine.remove(container.id)
+        shutil.rmtree(quick.state, ignore_errors=True)
+        quick.apply(**before)
+        if quick.current():
+            (quick.mounted() / "kept").write_text("kept")
+        quick.write(**after)
+        removed, phases = Counter(), {}
+
+        def note_removals(verb, removed=removed, phases=phases):
+            if verb == "remove":
+                phases.update(
+                    {
+                        c.id: c
+                        for c in quick.engine.containers({})
+                        if c.phase != "pending" and c.id not in phases
+                    }
+                )
+
+        quick.engine.before, fuse.left = note_removals, point
+        with suppress(Crash):
+            act(quick, key)
+        crashed, fuse.left, fuse.blown = fuse.blown, None, False
+        act(quick, key)
+        act(quick, None)
+        # Only a container that never served may be removed over and above a clean run's.
+        served_and_gone = [
+            c
+            for c in phases.values()
+            if c.id not in quick.ids() and not c.labels["sandctl.key"].startswith("spare")
+        ]
+        outcome = end_state(quick), len(served_and_gone), quick.plan()
+        clean = clean or outcome
+        assert outcome == clean, f"after a crash at point {point}"
+        assert clean[2] == []
+        if point is not None and not crashed:
+            break
+    assert point > 10
+    record_property("crash points", point)
+    print(lifecycle, point)

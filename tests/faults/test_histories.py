@@ -1,0 +1,233 @@
+"""Random histories of edits, uses, kills and faults. HISTORIES sets how many are tried."""
+
+import os
+import shutil
+from concurrent.futures import wait
+from contextlib import suppress
+
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+
+from sandctl import EngineError, EngineUnavailable, SandctlError
+from sandctl.engine.protocol import Request
+from sandctl.reconcile.use import bring_up
+from sandctl_policy.load import load_policy
+from sandctl_policy.targets import Targets
+from support.world import WRITES
+
+REVOKE, DRAIN = 30, 600
+KEYS = st.sampled_from(["agent:a:main", "agent:b:main", "chat:a:u:1", "chat:a:u:2"])
+EDITS = st.sampled_from(
+    [("token", v) for v in (None, "one", "two")]
+    + [("agents", v) for v in ("a", "ab")]
+    + [("memory", v) for v in ("1g", "2g")]
+    + [("pool", v) for v in (0, 1)]
+    + [("most", v) for v in (2, 9)]
+)
+
+
+class Flaky:
+    """The engine as the controller sees it: a call may fail before or after it is done, and a listing may be old."""
+
+    def __init__(self, machine):
+        self._machine, self._engine = machine, machine.world.engine
+        self.fault, self.writes, self._listings = None, 0, {}
+
+    def __getattr__(self, verb):
+        call = getattr(self._engine, verb)
+        if verb not in (*WRITES, "containers", "inspect", "image_id"):
+            return call
+
+        def faulty(*arguments, **options):
+            kind = None
+            if self.fault and (self.fault[0] != "stale" or verb == "containers"):
+                kind, self.fault = (
+                    (self.fault[0], None)
+                    if self.fault[1] == 0
+                    else (None, (self.fault[0], self.fault[1] - 1))
+                )
+            if kind == "stale" and str(arguments) in self._listings:
+                return self._listings[str(arguments)]
+            if kind in ("refused", "away"):
+                raise (EngineError if kind == "refused" else EngineUnavailable)("injected")
+            self.writes += verb in WRITES
+            self._machine.witness(verb, *arguments)
+            result = call(*arguments, **options)
+            if verb == "containers":
+                self._listings[str(arguments)] = result
+            if kind == "timed out":
+                raise EngineUnavailable("injected, though it was done")
+            if verb == "exec" and arguments[1][-1] == "set-up":
+                self._machine.set_up.add(arguments[0])
+            return result
+
+        return faulty
+
+
+class Histories(RuleBasedStateMachine):
+    world = None
+
+    @initialize()
+    def begin(self):
+        world = self.world
+        self.policy = {"token": "one", "agents": "ab", "memory": "2g", "pool": 0, "most": 9}
+        self.work, self.files, self.set_up, self.breaches = {}, {}, set(), []
+        self.elapsed, self.outdated_at, self.revoked_at = 0, {}, {}
+        world.counted = self.engine = Flaky(self)
+        self.save()
+        spec = Targets(load_policy(str(world.path))).get("agent:a:main").spec
+        stranger = {"sandctl.instance": "another", "sandctl.key": "agent:a:main", "sandctl.slot": "x"}
+        self.foreign = world.engine.create(Request("foreign", stranger, spec, []))
+        self.controller = world.controller()
+        self.controller.refresh()
+
+    def save(self):
+        policy = self.policy
+        rollout = {"revokeTimeout": f"{REVOKE}s", "drainTimeout": f"{DRAIN}s", "maxParallel": 1}
+        docker = {
+            "env": {"TOKEN": policy["token"]} if policy["token"] else {},
+            "memory": policy["memory"],
+            "setupCommand": "set-up",
+        }
+        agents = {name: {} for name in policy["agents"]}
+        keys = {"scope": "session", "sessions": ["main"], "pool": policy["pool"], "docker": docker}
+        self.world.write(agents, {"rollout": rollout, "maxContainers": policy["most"]}, **keys)
+
+    def witness(self, verb, subject=None, *rest):
+        """Called ahead of each request that reaches the engine, on any thread."""
+        target = getattr(subject, "id", subject)
+        if verb in WRITES and target == self.foreign.id:
+            self.breaches.append(f"{verb} of a foreign container")
+        if verb in ("remove", "stop") and target in self.work:
+            deadline = min(
+                self.outdated_at.get(target, 1e18) + DRAIN, self.revoked_at.get(target, 1e18) + REVOKE
+            )
+            if self.elapsed < deadline:
+                self.breaches.append(
+                    f"{verb} of running work, {deadline - self.elapsed}s before its deadline"
+                )
+            self.work.pop(target).release()
+
+    @rule(edit=EDITS)
+    def edit(self, edit):
+        self.policy[edit[0]] = edit[1]
+        self.save()
+        self.controller.refresh()
+        for container in self.world.containers():
+            self.outdated_at.setdefault(container.id, self.elapsed)
+            if self.is_revoked(container):
+                self.revoked_at.setdefault(container.id, self.elapsed)
+
+    def is_revoked(self, container):
+        had_token = "docker.env.TOKEN" in container.labels["sandctl.spec"]
+        return (had_token and not self.policy["token"]) or container.labels["sandctl.key"].split(":")[
+            1
+        ] not in self.policy["agents"]
+
+    @rule(key=KEYS, stays=st.booleans())
+    def use(self, key, stays):
+        try:
+            served = bring_up(self.controller.reconciler, key, 0).container
+        except SandctlError:
+            return
+        # As a call does: the lease, then a second look.
+        state, lease = self.controller.state, self.controller.state.locks.lease(served.id)
+        lease.acquire(shared=True)
+        actual = next(
+            (c for c in self.world.containers() if c.id == served.id and c.status == "running"), None
+        )
+        if actual and not state.ledger.retirement(served.id):
+            assert served.id in self.set_up, "a container was served before it was set up"
+            assert not self.is_revoked(served), "a revoked container was served"
+            folder = self.world.folder_in(served)
+            assert {path.name for path in folder.iterdir()} == self.files.setdefault(key, set()), (
+                "files were lost, or are another's"
+            )
+            self.files[key].add(name := f"{key}-{len(self.files[key])}")
+            (folder / name).touch()
+            if stays and served.id not in self.work:
+                self.work[served.id] = lease
+                return
+        lease.release()
+
+    @rule(data=st.data())
+    def finish_work(self, data):
+        if self.work:
+            self.work.pop(list(self.work)[data.draw(st.integers(0, len(self.work) - 1))]).release()
+
+    @rule(key=KEYS, remove=st.booleans())
+    def kill(self, key, remove):
+        if container := self.world.current(key):
+            (self.world.engine.remove if remove else self.world.engine.kill)(container.id)
+            if container.id in self.work:
+                self.work.pop(container.id).release()
+
+    @rule(seconds=st.sampled_from([1, 20, 40, 700, 4000, 100_000, -50, -100_000]))
+    def jump(self, seconds):
+        self.world.clock.time += seconds
+        self.elapsed += max(seconds, 0)
+
+    @rule(kind=st.sampled_from(["refused", "away", "timed out", "stale"]), after=st.integers(0, 12))
+    def arm_fault(self, kind, after):
+        self.engine.fault = kind, after
+
+    @rule(lose_ledger=st.booleans())
+    def restart(self, lose_ledger):
+        self.controller.close()
+        if lose_ledger:
+            (self.world.state / "ledger.db").unlink()
+        self.controller = self.world.controller()
+
+    @rule()
+    def one_pass(self):
+        """As the watcher makes it, one sandbox after another so that a history repeats exactly."""
+        reconciler = self.controller.reconciler
+        with suppress(EngineError):
+            for decision in reconciler.survey(patient=True).plan.decisions.values():
+                futures = [future for _, future in reconciler.dispatch([decision], merge=True)]
+                wait(futures)
+                for future in futures:
+                    future.result()
+
+    @invariant()
+    def nothing_was_breached(self):
+        assert self.breaches == []
+        assert self.foreign in self.world.engine.containers({})
+
+    def settle(self):
+        self.engine.fault = None
+        for _ in range(6):
+            self.jump(DRAIN if self.work else 200)
+            self.one_pass()
+        plan = self.controller.reconciler.survey().plan
+        assert plan.actions == [], "it did not converge"
+        assert all(c.phase == "current" and not self.is_revoked(c) for c in self.world.containers())
+        writes = self.engine.writes
+        self.one_pass()
+        assert (self.engine.writes, self.breaches) == (writes, [])
+        on_disk = {path.name for path in self.world.state.glob("sandboxes/*/*/workspace/*")}
+        assert on_disk == set().union(*self.files.values())
+
+    def teardown(self):
+        try:
+            if hasattr(self, "controller"):
+                self.settle()
+        finally:
+            for lease in getattr(self, "work", {}).values():
+                lease.release()
+            with suppress(AttributeError):
+                self.controller.close()
+            for container in self.world.engine.containers({}):
+                self.world.engine.remove(container.id)
+            shutil.rmtree(self.world.state, ignore_errors=True)
+
+
+def test_no_history_loses_data_or_work_and_each_ends_converged_and_silent(quick):
+    Histories.world = quick
+    tries = settings(
+        max_examples=int(os.environ.get("HISTORIES", "40")),
+        stateful_step_count=30,
+        suppress_health_check=list(HealthCheck),
+    )
+    run_state_machine_as_test(Histories, settings=tries)
