@@ -2,13 +2,16 @@ import os
 import signal
 
 import pytest
-from hypothesis import settings
+from hypothesis import Phase, settings
 
 pytest_plugins = ["support.engines"]
 
 # A run in a shell's background ignores SIGINT, and so would every process that a test starts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile(
+    "quick", settings.get_profile("seeded"), phases=[Phase.generate]
+)  # a failure is not shrunk
 settings.load_profile("seeded")
 
 

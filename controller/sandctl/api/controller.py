@@ -20,7 +20,7 @@ from sandctl.reconcile.listing import SandboxInfo, sandboxes
 from sandctl.reconcile.reconciler import Reconciler, Survey
 from sandctl.reconcile.source import Location, PolicySource
 from sandctl.reporting import Reporter
-from sandctl_policy.errors import PolicyError
+from sandctl_policy.errors import PolicyError, SandctlError
 from sandctl_policy.identity import browser_key, is_browser
 from sandctl_policy.policy import Policy
 from sandctl_policy.targets import Targets
@@ -120,7 +120,7 @@ class Controller:
     def _keeping_last_good(self) -> Iterator[None]:
         try:
             yield
-        except (PolicyError, OSError) as error:  # the latter, as where the disk is full
+        except (SandctlError, OSError) as error:  # a bad edit, or one that a full disk keeps from being stored
             if self.policy_error != str(error):
                 self.reporter.warning("using the last good policy", error=str(error))
             self.policy_error = str(error)

@@ -1,0 +1,89 @@
+"""Takes each safety guard out of a copy of the source, one at a time, and checks that a test then fails.
+
+Run it in the project's virtual environment. It needs no engine. Arguments pick guards by a word of their name.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+# What it prevents; its file; its text; what stands in for it; the tests that must notice.
+GUARDS = [
+    ("touching another instance", "reconcile/observe.py", "containers({labels.INSTANCE: state.instance.id})", "containers({})", "faults/test_histories.py"),
+    ("removing work before its deadline", "reconcile/apply.py", "if deadline is None or now < deadline:", "if False:", "loop/test_rollout.py"),
+    ("stopping a busy sandbox", "reconcile/desired.py", 'if found.busy:\n            return "running", "", None', "if False:\n            pass", "loop/test_idle.py"),
+    ("evicting a busy sandbox", "reconcile/capacity.py", "if not idle or not lock", "if not lock", "faults/test_histories.py"),
+    ("serving a revoked container", "reconcile/use.py", "return None if revoked or decision", "return None if decision", "faults/test_guards.py"),
+    ("serving a retired container", "api/routing.py", "if retired or self._state", "if self._state", "faults/test_guards.py"),
+    ("serving under an old revision", "api/routing.py", "revision != route.serving.applied.revision", "revision < 0", "faults/test_guards.py"),
+    ("serving before set-up", "reconcile/launch.py", "if spec.setup:", "if False:", "faults/test_histories.py"),
+    ("keeping an abandoned successor", "reconcile/decide.py", "for seen in self._found.pending:", "for seen in ():", "faults/test_crashes.py"),
+    ("a revocation outliving its deadline", "reconcile/decide.py", "if overdue or not seen.busy or retirement.revoked:", "if not seen.busy:", "faults/test_histories.py"),
+    ("pruning for a lost ledger", "reconcile/desired.py", "if found.record else found.containers):\n            return Want(None", "if found.record else False):\n            return Want(None", "faults/test_mishaps.py"),
+    ("purging storage early", "reconcile/retention.py", "if now <= shelved.since + keep:", "if False:", "faults/test_mishaps.py"),
+    ("purging storage in use", "reconcile/decide.py", 'if self._want.goal != "running":\n            expire', "if True:\n            expire", "faults/test_guards.py"),
+    ("giving out a spent spare", "reconcile/desired.py", "if found.spent:", "if False:", "faults/test_crashes.py"),
+    ("giving out an outdated spare", "reconcile/pool.py", "if not (is_ready and ", "if not (", "loop/test_pool.py"),
+    ("a spare's clean-up taking its claimer's files", "reconcile/converge.py", "if state.slots.taker(slot) is None:", "if True:", "faults/test_crashes.py"),
+    ("a label outranking a claim", "ledger/state.py", "(spare_agent(labelled) and self.slots.taker(self.slot(labelled))) or labelled", "labelled", "faults/test_histories.py"),
+    ("two processes acting at once", "reconcile/converge.py", "if not lock.acquire(wait=False):", "if False:", "api/test_manager.py"),
+    ("acting on an unapproved file", "reconcile/source.py", "self.require_trust(policy.files)", "pass", "loop/test_trust.py"),
+    ("using a newer version's ledger", "ledger/database.py", "if version > len(_MIGRATIONS):", "if False:", "faults/test_mishaps.py"),
+    ("a clock set back stalling removal", "reconcile/decide.py", "if since is None or since > self._now:", "if since is None:", "faults/test_mishaps.py"),
+    ("calling a tool that is not allowed", "ipc/tools/toolbox.py", "or found is None or not found.allowed:", "or found is None:", "sockets/test_tools.py"),
+    ("reaching a private address", "ipc/proxy.py", "in found if target.egress.allows_address(address, port)]", "in found]", "sockets/test_egress.py"),
+    ("a copy following a link", "channel/unpack.py", "os.O_DIRECTORY | os.O_NOFOLLOW", "os.O_DIRECTORY", "channel"),
+]  # fmt: skip
+
+
+def is_noticed(copy: Path, file: str, text: str, stand_in: str, tests: str) -> bool:
+    path = copy / "controller/sandctl" / file
+    original = path.read_text()
+    if original.count(text) != 1:
+        sys.exit(f"{file} does not hold this exactly once; update GUARDS: {text}")
+    path.write_text(original.replace(text, stand_in))
+    env = {
+        **os.environ,
+        "PYTHONPATH": f"{copy}/controller:{copy}/desired_state",
+        "PYTHONDONTWRITEBYTECODE": "1",
+    }
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-qx",
+        "--timeout=40",
+        "--hypothesis-profile=quick",
+        "-m",
+        "not engine",
+        f"tests/{tests}",
+    ]
+    try:
+        return subprocess.run(command, cwd=copy, env=env, capture_output=True, check=False).returncode == 1
+    finally:
+        path.write_text(original)
+
+
+def main(words: list[str]) -> None:
+    missed = 0
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(
+            shutil.copytree(
+                ROOT,
+                Path(folder, "copy"),
+                ignore=shutil.ignore_patterns(".venv", ".git", ".*cache", "__pycache__"),
+            )
+        )
+        for name, *guard in GUARDS:
+            if not words or any(word in name for word in words):
+                missed += not (noticed := is_noticed(copy, *guard))
+                print(f"{'noticed' if noticed else 'MISSED '}  {name}", flush=True)
+    sys.exit(bool(missed))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,40 @@
+"""Narrow windows, each held open."""
+
+import pytest
+
+from sandctl import SetupFailed
+from support.world import until
+
+DAY = 86400
+
+
+def test_a_revoked_container_serves_nothing_even_before_the_watcher_has_seen_the_edit(fake_world):
+    fake_world.apply(docker={"env": {"TOKEN": "secret"}})
+    manager = fake_world.manager(watch=False)
+    box = manager.get_or_create()
+    fake_world.write(docker={"setupCommand": "exit 1"})
+    with fake_world.controller() as other:
+        other.refresh()
+        with other.state.locks.watcher(), pytest.MonkeyPatch.context() as patch:
+            patch.setattr("sandctl.ipc.control._STARTUP_PATIENCE", 0)
+            with pytest.raises(SetupFailed):
+                box.exec("echo $TOKEN", cwd="/")
+
+
+def test_a_call_leaves_a_container_that_another_process_has_replaced(fake_world):
+    fake_world.apply()
+    box = fake_world.manager(watch=False).get_or_create()
+    with box.stream("echo $PPID; sleep 100", cwd="/") as old:
+        old_program = next(old).data
+        fake_world.outside.image(fake_world.outside.base)
+        assert fake_world.settle() == ["recreate agent:main"]
+        assert box.exec("echo $PPID", cwd="/").stdout_bytes != old_program
+    until(lambda: len(fake_world.containers()) == 1)
+
+
+def test_storage_that_is_wanted_is_not_purged_for_having_lost_its_container(quick):
+    quick.apply(alwaysOn=True, prune={"workspaceDays": 1})
+    (kept := quick.mounted() / "kept").touch()
+    quick.clock.time += 3 * DAY
+    quick.engine.remove(quick.current().id)
+    assert (quick.settle(), kept.exists()) == (["create agent:main"], True)
