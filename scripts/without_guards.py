@@ -16,7 +16,7 @@ GUARDS = [
     ("touching another instance", "reconcile/observe.py", "containers({labels.INSTANCE: state.instance.id})", "containers({})", "faults/test_histories.py"),
     ("removing work before its deadline", "reconcile/apply.py", "if deadline is None or now < deadline:", "if False:", "loop/test_rollout.py"),
     ("stopping a busy sandbox", "reconcile/desired.py", 'if found.busy:\n            return "running", "", None', "if False:\n            pass", "loop/test_idle.py"),
-    ("evicting a busy sandbox", "reconcile/capacity.py", "if not idle or not lock", "if not lock", "faults/test_histories.py"),
+    ("evicting a busy sandbox", "reconcile/capacity.py", "if not idle or not lock", "if not lock", "api/test_manager.py"),
     ("serving a revoked container", "reconcile/use.py", "return None if revoked or decision", "return None if decision", "faults/test_guards.py"),
     ("serving a retired container", "api/routing.py", "if retired or self._state", "if self._state", "faults/test_guards.py"),
     ("serving under an old revision", "api/routing.py", "revision != route.serving.applied.revision", "revision < 0", "faults/test_guards.py"),

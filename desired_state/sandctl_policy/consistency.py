@@ -106,6 +106,11 @@ def advice(policy: Policy) -> list[Fault]:
     found = list(policy.warnings)
     targets = Targets(policy)
     for agent in policy.agents.values():
+        if not (typed := agent.node.at("id", default="")).isascii():
+            message = (
+                f"{typed} is read as agent {agent.id}, since an id holds only a-z, 0-9, - and _; rename it"
+            )
+            found.append(Fault(agent.node.value["id"].source, message))
         if not agent.managed:
             message = f"agent {agent.id} is unmanaged: sandctl runs only docker and podman sandboxes"
             found.append(Fault(agent.settings.source("backend"), message))

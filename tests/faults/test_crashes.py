@@ -4,7 +4,6 @@ import itertools
 import json
 import os
 import shutil
-from collections import Counter
 from contextlib import suppress
 
 import pytest
@@ -99,9 +98,7 @@ def end_state(world):
 
 
 @pytest.mark.parametrize("lifecycle", LIFECYCLES)
-def test_a_crash_at_any_write_ends_as_a_clean_run_does_with_no_extra_removal(
-    quick, fuse, lifecycle, record_property
-):
+def test_a_crash_at_any_write_ends_as_a_clean_run_does_with_no_extra_removal(quick, fuse, lifecycle):
     before, after, key = LIFECYCLES[lifecycle]
     clean = None
     for point in itertools.chain([None], itertools.count()):
@@ -112,16 +109,12 @@ def test_a_crash_at_any_write_ends_as_a_clean_run_does_with_no_extra_removal(
         if quick.current():
             (quick.mounted() / "kept").write_text("kept")
         quick.write(**after)
-        removed, phases = Counter(), {}
+        phases = {}
 
-        def note_removals(verb, removed=removed, phases=phases):
+        def note_removals(verb, phases=phases):
             if verb == "remove":
                 phases.update(
-                    {
-                        c.id: c
-                        for c in quick.engine.containers({})
-                        if c.phase != "pending" and c.id not in phases
-                    }
+                    {c.id: quick.key_of(c) for c in quick.engine.containers({}) if c.phase != "pending"}
                 )
 
         quick.engine.before, fuse.left = note_removals, point
@@ -132,9 +125,7 @@ def test_a_crash_at_any_write_ends_as_a_clean_run_does_with_no_extra_removal(
         act(quick, None)
         # Only a container that never served may be removed over and above a clean run's.
         served_and_gone = [
-            c
-            for c in phases.values()
-            if c.id not in quick.ids() and not c.labels["sandctl.key"].startswith("spare")
+            key for found, key in phases.items() if found not in quick.ids() and not key.startswith("spare")
         ]
         outcome = end_state(quick), len(served_and_gone), quick.plan()
         clean = clean or outcome
@@ -143,5 +134,4 @@ def test_a_crash_at_any_write_ends_as_a_clean_run_does_with_no_extra_removal(
         if point is not None and not crashed:
             break
     assert point > 10
-    record_property("crash points", point)
-    print(lifecycle, point)
+    print(f"{lifecycle}: {point} crash points")

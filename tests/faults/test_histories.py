@@ -68,10 +68,12 @@ class Flaky:
 class Histories(RuleBasedStateMachine):
     world = None
 
-    @initialize()
-    def begin(self):
+    @initialize(
+        pool=st.integers(0, 1), most=st.sampled_from([2, 9]), working=st.lists(KEYS, min_size=1, max_size=2)
+    )
+    def begin(self, pool, most, working):
         world = self.world
-        self.policy = {"token": "one", "agents": "ab", "memory": "2g", "pool": 0, "most": 9}
+        self.policy = {"token": "one", "agents": "ab", "memory": "2g", "pool": pool, "most": most}
         self.work, self.files, self.set_up, self.breaches = {}, {}, set(), []
         self.elapsed, self.outdated_at, self.revoked_at = 0, {}, {}
         world.counted = self.engine = Flaky(self)
@@ -81,6 +83,10 @@ class Histories(RuleBasedStateMachine):
         self.foreign = world.engine.create(Request("foreign", stranger, spec, []))
         self.controller = world.controller()
         self.controller.refresh()
+        # Most of what can go wrong needs running work, so every history starts with some.
+        self.one_pass()
+        for key in working:
+            self.use(key, stays=True)
 
     def save(self):
         policy = self.policy

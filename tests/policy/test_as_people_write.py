@@ -6,6 +6,7 @@ import os
 import pytest
 
 from policy.writing import docker, fault, load, sandbox, sandbox_yaml, setting
+from sandctl_policy.consistency import advice
 from sandctl_policy.errors import PolicyError
 from sandctl_policy.load import load_policy
 from sandctl_policy.units import format_age, format_duration, format_size, parse_duration, parse_size
@@ -157,3 +158,18 @@ def test_paths_may_hold_accents_and_spaces(project):
     assert policy.agents["a"].workspace.value == f"{project}/a: b/Mes Projets/été"
     assert setting(policy, "docker.binds") == [f"{project.parent}/home/döner kebab:/my data:ro"]
     assert policy.controller["name"].startswith("pol-tica-")
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("```yaml\nagents: {}\n```", "sandctl.yaml:1: this is a Markdown"),
+        ("agents:\n  list:\xa0[]", "sandctl.yaml:2: a no-break space"),
+    ],
+)
+def test_what_pasting_leaves_behind_is_named(text, said):
+    assert said in fault(text)
+
+
+def test_an_id_that_loses_its_letters_is_pointed_out():
+    assert "is read as agent main" in str(advice(load({"agents": {"list": [{"id": "\u52a9\u624b"}]}}))[0])

@@ -120,7 +120,10 @@ class Controller:
     def _keeping_last_good(self) -> Iterator[None]:
         try:
             yield
-        except (SandctlError, OSError) as error:  # a bad edit, or one that a full disk keeps from being stored
+        except (
+            SandctlError,
+            OSError,
+        ) as error:  # a bad edit, or one that a full disk keeps from being stored
             if self.policy_error != str(error):
                 self.reporter.warning("using the last good policy", error=str(error))
             self.policy_error = str(error)

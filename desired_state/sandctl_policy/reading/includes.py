@@ -44,6 +44,15 @@ class Includer:
                 "correct the path" if wanted_at.line else "check the path, or run `sandctl init` to write one"
             )
             raise PolicyError.at(wanted_at, f"there is no file {path}; {fix}")
+        if text.lstrip().startswith("```"):
+            raise PolicyError.at(
+                Source(path, 1), "this is a Markdown code block; remove the ``` lines around it"
+            )
+        if pasted := re.search(r"(?m)^[ -]*(?:[\w$]+: *)?\xa0", text):
+            place = Source(path, text.count("\n", 0, pasted.end()) + 1)
+            raise PolicyError.at(
+                place, "a no-break space stands where a space belongs, as after pasting; type it again"
+            )
         suffix = os.path.splitext(path)[1].lower()
         if suffix in (".json", ".json5") or (
             suffix not in (".yaml", ".yml") and re.match(r"\s*[{\[/]", text)
