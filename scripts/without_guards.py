@@ -78,10 +78,13 @@ def main(words: list[str]) -> None:
                 ignore=shutil.ignore_patterns(".venv", ".git", ".*cache", "__pycache__"),
             )
         )
-        for name, *guard in GUARDS:
-            if not words or any(word in name for word in words):
-                missed += not (noticed := is_noticed(copy, *guard))
-                print(f"{'noticed' if noticed else 'MISSED '}  {name}", flush=True)
+        chosen = [guard for guard in GUARDS if not words or any(word in guard[0] for word in words)]
+        for _, file, text, _, tests in {guard[-1]: guard for guard in chosen}.values():
+            if is_noticed(copy, file, text, text, tests):
+                sys.exit(f"tests/{tests} fails with every guard in place")
+        for name, *guard in chosen:
+            missed += not (noticed := is_noticed(copy, *guard))
+            print(f"{'noticed' if noticed else 'MISSED '}  {name}", flush=True)
     sys.exit(bool(missed))
 
 

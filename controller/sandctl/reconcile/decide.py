@@ -373,7 +373,8 @@ class Decider:
     ) -> None:
         actions, container = self._decision.actions, current.container
         cause = self._why_replace(blueprint, current, difference)
-        if goal == "absent" or (cause and (goal == "stopped" or self._intent.renew or current.retirement)):
+        must_go = goal == "stopped" or self._intent.renew or current.retirement or difference.revokes
+        if goal == "absent" or (cause and must_go):
             reason = f"{reason}; {KEPT}" if goal == "absent" else f"{reason}, and {cause}; {KEPT}"
             changes = () if goal == "absent" else difference.fixed
             actions.append(Prune(key=self._key, reason=reason, changes=changes, containers=(container,)))
