@@ -14,7 +14,7 @@ import sandctl
 import sandctl_policy
 from bench import Results
 
-SUITES = ("reaction", "channel", "tools", "egress", "sessions", "fleet", "scale")
+SUITES = ("reaction", "channel", "tools", "egress", "sessions", "fleet", "scale", "cluster")
 
 
 def main() -> None:

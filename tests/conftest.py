@@ -25,5 +25,6 @@ def project(tmp_path, monkeypatch):
         (tmp_path / folder).mkdir()
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/no-engine")
+    monkeypatch.setenv("KUBECONFIG", f"{tmp_path}/no-cluster")
     monkeypatch.chdir(tmp_path / "project")
     return tmp_path / "project"

@@ -1,6 +1,7 @@
 """The errors that the controller raises. Each one's text says what is wrong and what to do."""
 
 import errno
+import json
 import os
 
 from sandctl_policy.errors import SandctlError
@@ -12,6 +13,26 @@ class EngineError(SandctlError):
 
 class EngineUnavailable(EngineError):
     """The engine can't be reached, or did not answer in time. A write may still have happened."""
+
+
+class Refused(EngineError):
+    """The engine answered with an error status."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(f"the engine refused: {message}")
+        self.status = status
+        self.message = message
+
+    @staticmethod
+    def message_in(content: bytes, status: int) -> str:
+        try:
+            return str(json.loads(content)["message"]).strip()
+        except (ValueError, KeyError, TypeError):
+            return content.decode(errors="replace").strip()[:500] or f"status {status}"
+
+
+class NoRoom(EngineError):
+    """The engine has no place for another container."""
 
 
 class ContainerGone(EngineError):

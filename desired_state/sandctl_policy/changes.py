@@ -13,7 +13,15 @@ from sandctl_policy.units import format_duration, format_size
 
 Access = Literal["widens", "revokes", "same"]
 Rule = Callable[[Any, Any], Access]
-_DURATIONS = ("idleTimeout", "resync", "drainTimeout", "revokeTimeout", "removalGrace", "setupTimeout")
+_DURATIONS = (
+    "idleTimeout",
+    "resync",
+    "drainTimeout",
+    "revokeTimeout",
+    "removalGrace",
+    "setupTimeout",
+    "startTimeout",
+)
 _HIDDEN = ("docker.env.", "docker.setupCommand", "docker.initCommand", "hostTools.", "mcpServers.")
 
 
@@ -71,6 +79,7 @@ _RULES: dict[str, Rule] = {
     "tools.allow": _grant,
     "tools.deny": _restriction,
     "egress.allow": _grant,
+    "controller.kubernetes.allowUnenforcedNetworkPolicy": _ranked({False: 0}, 1),
     "docker.apparmorProfile": _ranked({None: 1, "unconfined": 2}, 0),
     "docker.binds": lambda old, new: "revokes" if new is None or (old and new.endswith(":ro")) else "widens",
     "docker.capDrop": _restriction,
@@ -88,7 +97,8 @@ def _access(field: str, old: Any, new: Any) -> Access:
     if field.startswith(("hostTools.", "mcpServers.")):
         return "revokes" if new is None else "widens"  # a changed command may do anything
     # LANG is the built-in variable: it drops out whenever `env` is first written, and grants nothing.
-    rule = None if field == "docker.env.LANG" else _RULES.get(".".join(field.split("[")[0].split(".")[:2]))
+    family = ".".join(field.split("[")[0].split(".")[:2])
+    rule = None if field == "docker.env.LANG" else _RULES.get(field) or _RULES.get(family)
     if rule is None:
         return "same"
     if isinstance(new, Unresolved) and rule is not _restriction:
@@ -107,7 +117,7 @@ def shown(field: str, value: Any) -> Any:
     """A canonical value as a policy would spell it."""
     if isinstance(value, str | bool | None):
         return value
-    if field in ("docker.memory", "docker.memorySwap"):
+    if field in ("docker.memory", "docker.memorySwap") or field.endswith("kubernetes.storage"):
         return format_size(value) if value > 0 else "unlimited"
     if field.split(".")[-1] in _DURATIONS:
         return format_duration(value)

@@ -117,6 +117,8 @@ def advice(policy: Policy) -> list[Fault]:
         if agent.sandboxed:
             found += [*_without_effect(policy, agent), *_missing_paths(targets, agent)]
     found += _unused_programs(targets)
+    if (section := policy.root.get("controller", "kubernetes")) and not policy.on_cluster:
+        found.append(Fault(section.source, "has no effect until controller.backend is kubernetes"))
     if len({agent.settings["workspaceAccess"] for agent in targets.sharers}) > 1:
         shared = targets.of_agent(targets.sharers[0]).settings
         message = f"the agents that share a sandbox differ in this, so it gets the narrowest: {shared['workspaceAccess']}"

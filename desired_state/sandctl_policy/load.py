@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from sandctl_policy import complete
+from sandctl_policy.cluster import cluster_faults
 from sandctl_policy.consistency import contradictions
 from sandctl_policy.errors import Fault, PolicyError
 from sandctl_policy.policy import EMPTY, Policy
@@ -60,7 +61,9 @@ class Loader:
         root = complete.with_program_folders(root, self._folder_of)
         warnings = (*self._warnings, *checker.warnings)
         policy = Policy(self._path, root, self.files.seen, variables.used, warnings, tuple(checker.unused))
-        faults = checker.faults + self._read_profiles(policy) + contradictions(policy)
+        faults = (
+            checker.faults + self._read_profiles(policy) + contradictions(policy) + cluster_faults(policy)
+        )
         # A key that was left out for its own fault would look missing.
         faults += [] if checker.faults else program_faults(policy.host_tools, policy.servers)
         try:

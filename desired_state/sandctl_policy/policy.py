@@ -57,6 +57,16 @@ class Policy:
     def controller(self) -> Settings:
         return section_settings(CONTROLLER, self.root.get("controller") or EMPTY)
 
+    @property
+    def engine_choice(self) -> dict[str, str | None]:
+        """The controller's keys that say which engine to use. They can't change under a running process."""
+        cluster = ("kubernetes.context", "kubernetes.namespace") if self.on_cluster else ()
+        return {key: self.controller[key] for key in ("backend", *cluster)}
+
+    @property
+    def on_cluster(self) -> bool:
+        return bool(self.controller["backend"] == "kubernetes")
+
     @cached_property
     def agents(self) -> dict[str, Agent]:
         entries = self.root.get("agents", "entries") or EMPTY

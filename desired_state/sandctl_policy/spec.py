@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import hmac
 import json
+import re
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -17,6 +18,9 @@ BROWSER_PROGRAM = ("python3", "-I", "-S", f"{SOCKETS}/browser.py")
 PROXY_PORT = 13128
 BROWSER_PORTS = ("browser.cdpPort", "browser.vncPort", "browser.noVncPort")
 HASH_VERSION = "v1"
+STAND_IN_USER = "1000:1000"
+# Anyone could publish under such a name, so it is never pulled.
+OWN_IMAGE = re.compile(r"(?:(?:index\.)?docker\.io/)?(?:library/)?sandctl-([\w.-]+)(:[\w.-]+)?(@.*)?")
 
 Fields = dict[str, Any]
 """Settings by policy key, as JSON values that are safe to show."""

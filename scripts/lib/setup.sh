@@ -7,6 +7,7 @@ VENV=$ROOT/.venv
 ENGINE_DIR=${SANDCTL_DEV_ENGINE_DIR:-/var/lib/sandctl-dev}
 engine_pid=
 podman_pid=
+cluster_is_ours=
 
 say() { printf '==> %s\n' "$*" >&2; }
 ask_engine() { "$VENV/bin/python" "$ROOT/scripts/lib/engine.py" "$@"; }
@@ -95,9 +96,23 @@ find_other_engines() {
   unset PODMAN_HOST
 }
 
+# The cluster that KUBECONFIG names, else a private one where this machine can run that.
+find_cluster() {
+  [ -z "${KUBECONFIG:-}" ] || return 0
+  if ! "$ROOT/scripts/cluster" possible; then
+    say "KUBECONFIG names no cluster, and this machine can't run its own. Those tests will be reported as not run."
+    return 0
+  fi
+  say "Running a private cluster, in namespaces of its own."
+  "$ROOT/scripts/cluster" inside true 2>/dev/null || cluster_is_ours=1
+  KUBECONFIG=$("$ROOT/scripts/cluster" up)
+  export KUBECONFIG CLUSTER_SCRIPT=$ROOT/scripts/cluster
+}
+
 # Stops only the engines that this run started. Their images stay, for the next run.
 release_engine() {
   local pid
+  [ -z "$cluster_is_ours" ] || "$ROOT/scripts/cluster" down || true
   for pid in $podman_pid $engine_pid; do
     kill "$pid" 2>/dev/null || true
     wait "$pid" 2>/dev/null || true

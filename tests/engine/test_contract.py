@@ -28,7 +28,9 @@ class Bench:
         spec = Targets(load_policy({"agents": {"defaults": {"sandbox": sandbox}}})).get("agent:main").spec
         world.folder.chmod(0o777)
         name = f"sandctl-contract-{secrets.token_hex(6)}"
-        self.request = Request(name, self.labels, spec, [Mount(str(world.folder), "/workspace", True)])
+        source, volume = ("workspace", name) if self.engine.volumes else (str(world.folder), None)
+        self.request = Request(name, self.labels, spec, [Mount(source, "/workspace", True)], volume)
+        self.can = self.engine.capabilities()
 
     def all(self):
         return self.engine.containers(self.labels)
@@ -39,6 +41,8 @@ class Bench:
     def running(self):
         container = self.engine.create(self.request)
         self.engine.start(container)
+        if self.can.queues:
+            until(lambda: self.engine.inspect(container.id).status == "running")
         return self.seen(container)
 
 
@@ -91,19 +95,35 @@ def test_a_name_has_one_pending_and_one_current_container(bench):
     }
 
 
-def test_a_missing_image_or_source_makes_nothing(bench, world):
+def test_nothing_runs_with_a_missing_image_or_source(bench, world):
     absent = world.folder / "absent"
+    request = replace(bench.request, spec=replace(bench.request.spec, image=world.outside.fresh_tag()))
+    if bench.can.queues:
+        bench.engine.start(container := bench.engine.create(request))
+        until(lambda: bench.engine.inspect(container.id).outlook == "hopeless")
+        assert (bench.seen(container).status, "Image" in bench.seen(container).reason) == ("starting", True)
+        return
     with pytest.raises(EngineError):
-        bench.engine.create(
-            replace(bench.request, spec=replace(bench.request.spec, image=world.outside.fresh_tag()))
-        )
+        bench.engine.create(request)
     with pytest.raises(EngineError):
         bench.engine.create(replace(bench.request, mounts=[Mount(str(absent), "/workspace", True)]))
     assert (bench.all(), absent.exists()) == ([], False)
 
 
-def test_start_undoes_a_stop_a_kill_and_a_pause(bench, world):
+def test_an_end_shows_and_start_undoes_it_where_the_engine_restarts(bench, world):
     container = bench.running()
+    if not bench.can.restarts:
+        capture(bench.engine, container.id, ["sh", "-c", "kill -KILL -1"], 60)
+        until(lambda: bench.seen(container).status == "stopped")
+        assert (bench.engine.inspect(container.id).exit_code, bool(bench.seen(container).reason)) == (
+            137,
+            True,
+        )
+        with pytest.raises(EngineError):
+            bench.engine.exec(container.id, ["true"])
+        bench.engine.stop(container)
+        assert bench.all() == []
+        return
     for end, status, code in (
         (lambda: bench.engine.stop(container), "stopped", 143),
         (lambda: world.outside.kill(container.id), "stopped", 137),
@@ -124,7 +144,10 @@ def test_start_undoes_a_stop_a_kill_and_a_pause(bench, world):
 
 def test_limits_read_back_and_change_in_place(bench):
     container = bench.running()
-    assert bench.engine.inspect(container.id).limits == bench.request.spec.limits
+    asked = bench.request.spec.limits
+    assert bench.engine.inspect(container.id).limits == replace(
+        asked, pids=asked.pids * bench.can.limits_pids
+    )
     changes = (Limits(2**28, 2**28, 0.5, 50), Limits(2**32, 2**32, 0.75, 2000))
     for limits in changes if bench.engine.capabilities().updates_limits else ():
         bench.engine.update(container.id, limits)
@@ -159,9 +182,28 @@ def test_a_process_has_separate_binary_streams_an_environment_and_an_exit_code(b
     process.close()
 
 
-def test_a_process_starts_in_the_mounted_workdir(bench, world):
-    assert capture(bench.engine, bench.running().id, ["sh", "-c", "echo made > file"], 60).exit_code == 0
-    assert (world.folder / "file").read_text() == "made\n"
+def test_a_process_starts_in_a_workdir_that_outlives_its_container(bench, world):
+    first = bench.running()
+    assert capture(bench.engine, first.id, ["sh", "-c", "echo made > file"], 60).exit_code == 0
+    bench.engine.remove(first.id)
+    second = bench.running()
+    assert capture(bench.engine, second.id, ["cat", "file"], 60).output == "made\n"
+    if volumes := bench.engine.volumes:
+        assert volumes.exists(bench.request.volume)
+        bench.engine.remove(second.id)
+        volumes.remove(bench.request.volume)
+        assert not volumes.exists(bench.request.volume)
+    else:
+        assert (world.folder / "file").read_text() == "made\n"
+
+
+def test_arguments_and_variables_arrive_whole_whatever_they_hold(bench):
+    odd = ["", " ", "\n", "a\n\nb\n", ".", "+\n.\n", "$(echo x) `y` 'z\" \\ *", "é\t"]
+    script = 'printf "[%s]" "$@" "$ODD"'
+    found = capture(
+        bench.engine, bench.running().id, ["sh", "-c", script, "sh", *odd], 60, env={"ODD": "".join(odd)}
+    )
+    assert found.output == "".join(f"[{word}]" for word in (*odd, "".join(odd)))
 
 
 def test_a_missing_program_is_an_exit_code(bench):
@@ -195,13 +237,18 @@ def test_events_tell_of_containers_and_image_tags_until_closed(bench, world):
         lambda: any(e.container_id == container.id and bench.labels.items() <= e.labels.items() for e in seen)
     )
     seen.clear()
-    world.outside.tag(world.outside.base, world.outside.fresh_tag())
-    until(lambda: any(event.container_id is None for event in seen))
+    if bench.can.holds_images:
+        world.outside.tag(world.outside.base, world.outside.fresh_tag())
+        until(lambda: any(event.container_id is None for event in seen))
     events.close()
     until(lambda: not reader.is_alive())
 
 
 def test_a_pull_reports_progress_and_a_missing_image_is_an_error(world):
+    if not world.engine.capabilities().holds_images:
+        with pytest.raises(ImageError):
+            world.engine.pull(world.outside.base, print)
+        return
     with registry() as (host, _):
         name, lines = f"{host}/tiny:1", []
         if hasattr(world.outside, "registry"):
@@ -219,6 +266,10 @@ def test_a_pull_reports_progress_and_a_missing_image_is_an_error(world):
 def test_a_build_reports_progress_and_tags_its_image(world):
     (world.folder / "Dockerfile").write_text(f"FROM {world.outside.base}\nLABEL built=yes\n")
     tag, lines = world.outside.fresh_tag(), []
+    if not world.engine.capabilities().holds_images:
+        with pytest.raises(ImageError):
+            world.engine.build(str(world.folder), tag, lines.append)
+        return
     world.engine.build(str(world.folder), tag, lines.append)
     assert world.engine.image_id(tag) not in (None, world.engine.image_id(world.outside.base))
     assert lines[0].upper().startswith("STEP 1")

@@ -99,9 +99,22 @@ AGENT = {
     "default": (False, "recreate", {"workspaceAccess": "ro"}),
     "workspace": ("../data", "recreate", {"workspaceAccess": "ro"}),
 }
-# These change when or how fast, not what. The named test shows each at work.
+# These change when, where or how fast, not what. The named test shows each at work.
 TIMING = {
     "controller.backend": ("docker", "test_each_scope_declares_its_sandboxes"),
+    "controller.kubernetes.context": ("it", "test_files_are_never_left_behind_by_a_change_of_engine"),
+    "controller.kubernetes.namespace": ("other", "test_files_are_never_left_behind_by_a_change_of_engine"),
+    "controller.kubernetes.storageClass": ("fast", "test_a_pod_that_has_to_wait_is_listed_with_its_reason"),
+    "controller.kubernetes.storage": ("1g", "test_a_pod_is_restricted_and_holds_no_secret_in_the_open"),
+    "controller.kubernetes.reserve": (
+        1,
+        "test_a_predecessor_is_drained_first_where_there_is_no_room_for_both",
+    ),
+    "controller.kubernetes.allowUnenforcedNetworkPolicy": (
+        True,
+        "test_a_cluster_that_does_not_enforce_the_policy_is_refused",
+    ),
+    "controller.rollout.startTimeout": ("1m", "test_a_pod_that_has_to_wait_is_listed_with_its_reason"),
     "controller.metrics": ("127.0.0.1:9464", "test_the_watcher_serves_metrics_and_health"),
     "controller.resync": ("5s", "test_the_resync_finds_what_no_event_announces"),
     "controller.rollout.maxParallel": (
@@ -244,7 +257,7 @@ def described(world, container):
 
 def test_every_key_in_the_schema_declares_an_effect(request):
     assert sorted(schema_keys(POLICY)) == sorted(EFFECTS)
-    tests = "".join(path.read_text() for path in request.path.parent.glob("test_*.py"))
+    tests = "".join(path.read_text() for path in request.path.parents[1].glob("*/test_*.py"))
     assert [name for _, name in TIMING.values() if f"def {name}(" not in tests] == []
 
 

@@ -10,15 +10,19 @@ from pathlib import Path
 import docker
 import pytest
 
+from sandctl.engine import connect
 from sandctl.engine.docker.adapter import DockerEngine
+from sandctl.engine.protocol import Owner
 from sandctl.errors import EngineError
 from sandctl.ledger.locks import Lock
-from sandctl.reconcile.images import recipes
+from sandctl.reconcile.recipes import recipes
+from sandctl_policy.load import load_policy
 from support.fake_engine import FakeEngine
 from support.world import World
 
 # Read before any test hides the user's environment.
 ADDRESS = DockerEngine().address
+HOME = os.path.expanduser("~")
 PODMAN = os.environ.get("PODMAN_HOST")
 
 
@@ -134,8 +138,41 @@ def podman(real):
     podman.clean()
 
 
+@pytest.fixture(scope="session")
+def cluster_image(request):
+    from support import cluster
+
+    if not cluster.KUBECONFIG:
+        pytest.skip("not run: KUBECONFIG names no cluster")
+    if not cluster.SCRIPT:
+        return cluster.PUBLIC_IMAGE
+    real = request.getfixturevalue("real")
+    with one_at_a_time():
+        return cluster.load(real, real.base)
+
+
+def _cluster_world(request, project, monkeypatch):
+    from support import cluster
+
+    image = request.getfixturevalue("cluster_image")
+    monkeypatch.setenv("KUBECONFIG", cluster.KUBECONFIG)
+    with monkeypatch.context() as patched:
+        patched.setenv("HOME", HOME)  # a login helper may keep its token there
+        namespace = cluster.Namespace(image)
+    request.addfinalizer(namespace.clean)
+    namespace.write_kubeconfig(project.parent / "kubeconfig")
+    monkeypatch.setenv("KUBECONFIG", str(project.parent / "kubeconfig"))
+    keys = {"backend": "kubernetes", "kubernetes": {"allowUnenforcedNetworkPolicy": True, "reserve": 0.01}}
+    settings = load_policy({"controller": keys}).controller
+    world = World(project, connect(Owner("contract", "contract"), lambda: settings), namespace)
+    world.controller_keys = keys
+    return world
+
+
 def _world(request, kind, project, monkeypatch):
-    if kind != "fake":
+    if kind == "kubernetes":
+        world = _cluster_world(request, project, monkeypatch)
+    elif kind != "fake":
         real = request.getfixturevalue("real" if kind == "docker" else kind)
         monkeypatch.setenv("DOCKER_HOST", real.address)
         world = World(project, DockerEngine(real.address), real)
@@ -166,7 +203,10 @@ def box(request, real_world):
 
 
 @pytest.fixture(
-    params=["fake", *(pytest.param(name, marks=pytest.mark.engine) for name in ("docker", "podman"))]
+    params=[
+        "fake",
+        *(pytest.param(name, marks=pytest.mark.engine) for name in ("docker", "podman", "kubernetes")),
+    ]
 )
 def any_world(request, project, monkeypatch):
     yield from _world(request, request.param, project, monkeypatch)
@@ -175,6 +215,11 @@ def any_world(request, project, monkeypatch):
 @pytest.fixture
 def podman_world(request, project, monkeypatch):
     yield from _world(request, "podman", project, monkeypatch)
+
+
+@pytest.fixture
+def kubernetes_world(request, project, monkeypatch):
+    yield from _world(request, "kubernetes", project, monkeypatch)
 
 
 @pytest.fixture

@@ -31,6 +31,7 @@ class _Entry:
 
 class FakeEngine:
     address = "fake://"
+    volumes = None
 
     def __init__(self):
         self.before = lambda verb: None
@@ -197,6 +198,12 @@ class FakeEngine:
         self.before("build")
         progress("Step 1")
         self.image(tag)
+
+    def mend(self):
+        pass
+
+    def release(self, instance_id):
+        return False
 
     def close(self):
         pass

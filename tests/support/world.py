@@ -96,6 +96,7 @@ class World:
         self.log = Recorder()
         self.counted = Counted(engine)
         self.also_clean = []
+        self.controller_keys = {}
         self._processes = []
         self._managers = []
 
@@ -103,6 +104,7 @@ class World:
         """Another instance, on the same engine."""
         (folder := self.folder.parent / name).mkdir()
         self.also_clean.append(other := World(folder, self.engine, self.outside, name))
+        other.controller_keys = self.controller_keys
         return other
 
     def policy(self, agents=None, controller=None, top=None, **sandbox):
@@ -110,7 +112,7 @@ class World:
         defaults = merged({"mode": "all", "docker": {"image": self.outside.base}}, sandbox)
         listed = [{"id": name, **own} for name, own in (agents or {}).items()]
         document = {
-            "controller": {"name": self.name, **(controller or {})},
+            "controller": merged({"name": self.name, **self.controller_keys}, controller or {}),
             "agents": {"defaults": {"sandbox": defaults}, "list": listed},
         }
         return yaml.safe_dump(merged(document, top or {}), sort_keys=False)
@@ -150,7 +152,12 @@ class World:
     def controller(self, writable=True):
         source = PolicySource(str(self.path))
         return Controller(
-            source, source.locate(), self.log, writable=writable, engine=self.counted, clock=self.clock
+            source,
+            source.locate(),
+            self.log,
+            writable=writable,
+            engine=None if self.controller_keys else self.counted,
+            clock=self.clock,
         )
 
     def plan(self):

@@ -10,19 +10,22 @@ from typing import TYPE_CHECKING, Any, Self
 
 from sandctl import engine as engines
 from sandctl.api.selection import Selection
-from sandctl.engine.protocol import Engine
+from sandctl.engine.protocol import Engine, Owner
 from sandctl.errors import EngineError, SandboxNotFound, StateError
 from sandctl.ipc.control import ask_watcher, watcher_status
 from sandctl.ledger.state import State
 from sandctl.reconcile import one_shot
 from sandctl.reconcile.context import Clock
+from sandctl.reconcile.folders import place_of
 from sandctl.reconcile.listing import SandboxInfo, sandboxes
 from sandctl.reconcile.reconciler import Reconciler, Survey
-from sandctl.reconcile.source import Location, PolicySource
+from sandctl.reconcile.source import Location, PolicySource, require_same_engine
 from sandctl.reporting import Reporter
 from sandctl_policy.errors import PolicyError, SandctlError
 from sandctl_policy.identity import browser_key, is_browser
+from sandctl_policy.load import load_policy
 from sandctl_policy.policy import Policy
+from sandctl_policy.settings import Settings
 from sandctl_policy.targets import Targets
 from sandctl_policy.tree import Source
 
@@ -31,7 +34,10 @@ if TYPE_CHECKING:
 
 
 class Controller:
-    """Without `writable` it leaves nothing on disk, and can only look."""
+    """Without `writable` it leaves nothing on disk, and can only look.
+
+    `policy` chooses the engine. By default that is the one in force, where the sandboxes are.
+    """
 
     def __init__(
         self,
@@ -50,12 +56,29 @@ class Controller:
         self.state = State(location.folder, location.name, writable=writable)
         self.state.database.on_damage = lambda done: reporter.warning("the ledger is damaged", error=done)
         self.state.ledger.count()  # so that a ledger from a newer sandctl is refused before anything is written
-        self.reconciler = Reconciler(self.state, engine or engines.connect(), reporter, clock)
+        self._opened_for = policy or self._likely_policy()
+        owner = Owner(self.state.instance.id, self.state.instance.name)
+        engine = engine or engines.connect(owner, self._settings)
+        if self.state.slots.in_use:
+            self.state.slots.require_at(place_of(engine))
+        self.reconciler = Reconciler(self.state, engine, reporter, clock)
         self.reconciler.context.sockets.registered.open_browser = self._open_browser
         self._router: Router | None = None
         self._making_router = threading.Lock()
         if writable and self.state.is_new:
             self._announce()
+
+    def _likely_policy(self) -> Policy:
+        applied = self.state.applied.find()
+        if not (applied and (self.state.slots.in_use or self.source.path is None)):
+            with suppress(PolicyError):
+                return self.source.load_controller()
+        return applied.policy if applied else load_policy({}, {})
+
+    def _settings(self) -> Settings:
+        applied = self.state.applied.find()
+        is_same = applied and applied.policy.engine_choice == self._opened_for.engine_choice
+        return (applied.policy if applied and is_same else self._opened_for).controller
 
     @property
     def router(self) -> "Router":
@@ -179,6 +202,7 @@ class Controller:
             self.reporter.warning("this instance was last run from another file", file=theirs, fix=fix)
 
     def plan(self, policy: Policy) -> Survey:
+        require_same_engine(self._opened_for, policy)
         self._warn_of_takeover(policy)
         return self.reconciler.survey(Targets(policy))
 
@@ -199,6 +223,7 @@ class Controller:
         ask_watcher(self.state, {"op": "reload"})
 
     def _apply(self, policy: Policy) -> None:
+        require_same_engine(self._opened_for, policy)
         self._warn_of_takeover(policy)
         self.state.put_in_force(policy)
         self.source.remember(self.state.folder)
@@ -227,7 +252,7 @@ class Controller:
         )
         if theirs not in (None, ours):
             raise StateError(
-                f"the watcher uses the engine at {theirs}, not {ours}; set DOCKER_HOST to the same"
+                f"the watcher uses the engine at {theirs}, not {ours}; set DOCKER_HOST, or KUBECONFIG, to the same"
             )
 
     def close(self) -> None:

@@ -15,7 +15,7 @@ from sandctl.errors import describe
 from sandctl.ipc.control import ask_watcher, watcher_status
 from sandctl.ledger.slots import delete_tree
 from sandctl.reconcile import manual
-from sandctl.reconcile.images import recipe_for
+from sandctl.reconcile.recipes import recipe_for
 from sandctl.reconcile.source import Location, PolicySource
 from sandctl.reporting import Reporter
 from sandctl_policy.consistency import advice
@@ -145,7 +145,10 @@ def _engine(engine: Engine) -> Iterator[Finding]:
 
 def _images(engine: Engine, targets: list[Target]) -> Iterator[Finding]:
     for name in dict.fromkeys(target.spec.image for target in targets):
-        if engine.image_id(name):
+        if recipe_for(name) and not engine.capabilities().holds_images:
+            fix = "load it onto every node, or push it to a registry and name that in docker.image"
+            yield Finding("images", "warning", f"{name} is never pulled", fix)
+        elif engine.image_id(name):
             yield Finding("images", "ok", name)
         else:
             fix = f"sandctl images build {recipe}" if (recipe := recipe_for(name)) else f"docker pull {name}"
@@ -177,14 +180,14 @@ def _trial(controller: Controller, policy: Policy, targets: list[Target]) -> Ite
     own = {name: policy.root.at("controller", name) for name in ("backend", "sockets", "kubernetes")}
     document = {
         "controller": {
-            "name": "doctor",
+            "name": (name := f"doctor-{controller.state.instance.name}"[:64]),
             "stateDir": folder,
-            **{name: value for name, value in own.items() if value},
+            **{key: value for key, value in own.items() if value},
         },
         "agents": {"defaults": {"sandbox": {"mode": "all", "docker": docker}}},
     }
     source = PolicySource(document, {})
-    with Controller(source, Location(folder, "doctor"), _Silent(controller.reporter), writable=True) as trial:
+    with Controller(source, Location(folder, name), _Silent(controller.reporter), writable=True) as trial:
         try:
             trial.adopt(source.load())
             yield from _inside(Sandbox(trial, "agent:main"), settings["docker.memory"])

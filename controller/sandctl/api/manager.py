@@ -47,7 +47,7 @@ class SandboxManager:
     def __init__(self, config: Config = None, *, name: str | None = None, watch: bool = True) -> None:
         source, reporter = PolicySource(_origin(config), name=name), LogReporter("library")
         policy = source.load()
-        self._controller = Controller(source, Location.of(policy), reporter, writable=True)
+        self._controller = Controller(source, Location.of(policy), reporter, writable=True, policy=policy)
         self._router = self._controller.router
         self._tools = Registrar(self._controller.reconciler.context)
         self._watcher: Watcher | None = None

@@ -54,7 +54,7 @@ def plan(
     source = find_source(context, config)
     policy = source.load()
     warn_about(policy)
-    with open_for(source, Location.of(policy), writable=False) as controller:
+    with open_for(source, Location.of(policy), writable=False, policy=policy) as controller:
         found = controller.plan(policy).plan
         if controller.state.is_new and (others := controller.reconciler.other_instances()):
             tell("note", "cyan", f"this would be a new instance; others on this engine: {', '.join(others)}")
@@ -88,7 +88,7 @@ def reconcile(
     source = find_source(context, config)
     policy = source.load()
     warn_about(policy)
-    with open_for(source, Location.of(policy), writable=True) as controller:
+    with open_for(source, Location.of(policy), writable=True, policy=policy) as controller:
         report = controller.reconcile(policy, wait=wait)
     _finish(report, policy, as_json)
 

@@ -156,21 +156,22 @@ def _remove_leftovers(engine: "Engine", instance: str, force: bool, as_json: boo
     """With its state gone, nothing tells whether they are busy, or where their storage is."""
     from sandctl.reconcile import labels
 
-    if not (found := engine.containers({labels.INSTANCE: instance})):
+    found = engine.containers({labels.INSTANCE: instance})
+    if not found and not engine.release(instance):
         raise SandboxNotFound(
             f"no container has the instance id {instance}; `sandctl doctor` lists the instances here"
         )
-    confirm(
-        f"Remove {', '.join(container.name for container in found)}, with any work in them? Their files are kept.",
-        force,
-    )
+    if found:
+        names = ", ".join(container.name for container in found)
+        confirm(f"Remove {names}, with any work in them? Their files are kept.", force)
     for container in found:
         engine.remove(container.id)
+    engine.release(instance)
     _report({container.labels[labels.KEY]: "removed" for container in found}, as_json)
 
 
 def build(
-    name: Annotated[str, typer.Argument(help="The recipe: base, claude, full or browser.")],
+    name: Annotated[str, typer.Argument(help="The recipe: base, claude, full, browser or controller.")],
     tag: Annotated[str | None, typer.Option("--tag", "-t", help="Default: sandctl-NAME:latest.")] = None,
     config: options.Config = None,
     as_json: options.Json = False,
@@ -181,8 +182,8 @@ def build(
     """
     from contextlib import closing
 
-    from sandctl.engine import connect
-    from sandctl.reconcile.images import build_recipe, recipes
+    from sandctl.engine import local
+    from sandctl.reconcile.recipes import build_recipe, recipes
     from sandctl_policy.schema.forms import canonical
 
     if name not in recipes():
@@ -191,7 +192,7 @@ def build(
         tag = canonical("image", tag or f"sandctl-{name}:latest")
     except ValueError as error:
         raise InvalidSelection(f"--tag: {error}") from None
-    with closing(connect()) as engine:
+    with closing(local()) as engine:
         build_recipe(engine, ConsoleReporter(), name, tag)
         image_id = engine.image_id(tag)
     emit({"image": tag, "id": image_id}) if as_json else say(f"Built {tag} ({image_id}).")

@@ -43,14 +43,16 @@ def load_to_show(source: PolicySource) -> Policy:
     return policy
 
 
-def open_for(source: PolicySource, location: Location, *, writable: bool) -> "Controller":
+def open_for(
+    source: PolicySource, location: Location, *, writable: bool, policy: Policy | None = None
+) -> "Controller":
     from sandctl.api.controller import Controller
 
     before = source.registry.read().instances.get(source.path or "", location.folder)
     if before != location.folder and (left := Instance.read(before)):
         fix = "to reach or remove its sandboxes, put controller.name and controller.stateDir back"
         tell("warning", "yellow", f"this file last ran as instance {left.name} (state in {before}); {fix}")
-    controller = Controller(source, location, ConsoleReporter(), writable=writable)
+    controller = Controller(source, location, ConsoleReporter(), writable=writable, policy=policy)
     controller.require_watchers_engine()
     return controller
 

@@ -1,10 +1,29 @@
-"""One Protocol for container engines, and an adapter for each."""
+"""One Protocol for container engines, and an adapter for each. They are slow to import, so only one is."""
 
-from sandctl.engine.protocol import Engine
+from collections.abc import Callable
+from importlib.util import find_spec
+
+from sandctl.engine.protocol import Engine, Owner
+from sandctl.errors import EngineError
+from sandctl_policy.settings import Settings
 
 
-def connect() -> Engine:
-    """No request is made until the first call."""
-    from sandctl.engine.docker.adapter import DockerEngine  # slow to import
+def local() -> Engine:
+    """Docker or Podman, which also builds images for a cluster."""
+    from sandctl.engine.docker.adapter import DockerEngine
 
     return DockerEngine()
+
+
+def connect(owner: Owner, settings: Callable[[], Settings]) -> Engine:
+    """`settings` gives the controller's. No request is made until the first call."""
+    if settings()["backend"] != "kubernetes":
+        return local()
+    if find_spec("kubernetes") is None:
+        raise EngineError(
+            "controller.backend is kubernetes, and its client is missing; install sandctl again with that extra: "
+            "`pip install '.[kubernetes]'`"
+        )
+    from sandctl.engine.kubernetes.adapter import KubernetesEngine
+
+    return KubernetesEngine(owner, settings)

@@ -1,14 +1,17 @@
 """Runs one short command through an engine, for the controller's own needs."""
 
+import re
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from secrets import token_hex
 
 from sandctl.engine.protocol import Engine
 
 _TICK = 0.1
 _KEPT_BYTES = 64 * 1024
+_TELL_END = '"$@" 2>&1; echo "$0 $?."'
 
 
 @dataclass(frozen=True)
@@ -28,14 +31,26 @@ def capture(
     *,
     env: Mapping[str, str] | None = None,
     tick: Callable[[float], None] = lambda elapsed: None,
+    leaves_daemons: bool = False,
 ) -> Captured:
-    """`tick` is called while it waits, and may raise to give up. The process is not ended."""
-    process = engine.exec(container_id, argv, env=env)
-    tail = bytearray()
+    """`tick` is called while it waits, and may raise to give up. The process is not ended.
+
+    A daemon can hold the output open, and some engines wait for it. With `leaves_daemons` a shell tells of the end.
+    """
+    token = token_hex(12)
+    ending = re.compile(rb"%s (\d+)\.\n" % token.encode())
+    process = engine.exec(
+        container_id, ["sh", "-c", _TELL_END, token, *argv] if leaves_daemons else argv, env=env
+    )
+    tail, told = bytearray(), list[int]()
 
     def drain() -> None:
         while chunk := process.read():
             tail.extend(chunk[1])
+            if ended := ending.search(bytes(tail)):
+                told.append(int(ended[1]))
+                del tail[ended.start() :]
+                return
             del tail[:-_KEPT_BYTES]
 
     reader = threading.Thread(target=drain, name="sandctl-capture", daemon=True)
@@ -48,8 +63,7 @@ def capture(
             tick(elapsed)
             reader.join(_TICK)
         timed_out = reader.is_alive()
-        return Captured(
-            None if timed_out else process.exit_code(), bytes(tail).decode(errors="replace"), timed_out
-        )
+        code = None if timed_out else told[0] if told else process.exit_code()
+        return Captured(code, bytes(tail).decode(errors="replace"), timed_out)
     finally:
         process.close()

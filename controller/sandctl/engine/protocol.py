@@ -13,9 +13,20 @@ from sandctl_policy.spec import ContainerSpec, Limits, Mount
 
 Phase = Literal["pending", "current", "old"]
 """Being set up; taking new work; or finishing the work that it has."""
-Status = Literal["running", "paused", "stopped"]
+Status = Literal["starting", "running", "paused", "stopped"]
+Outlook = Literal["fine", "no room", "hopeless"]
+"""Whether waiting will see it run."""
 Progress = Callable[[str], None]
 STDOUT, STDERR = 1, 2
+INSTANCE = "sandctl.instance"
+
+
+@dataclass(frozen=True)
+class Owner:
+    """The instance that an adapter works for."""
+
+    id: str
+    name: str
 
 
 @dataclass(frozen=True)
@@ -25,19 +36,29 @@ class Capabilities:
     updates_limits: bool
     mounts_sockets: bool = True
     user: str | None = None
+    limits_pids: bool = True
+    restarts: bool = True
+    """Without it, `stop` removes a container, and one that has ended can only be replaced."""
+    queues: bool = False
+    """With it, `start` only asks, and the container is `starting` until it has a place and an image."""
+    holds_images: bool = True
+    """Without it, an image's id is its name, and there is no `pull` or `build`."""
 
 
 @dataclass(frozen=True)
 class Request:
+    """With a `volume`, each mount's source is a folder in it. It is made where it is missing."""
+
     name: str
     labels: Mapping[str, str]
     spec: ContainerSpec
     mounts: Sequence[Mount]
+    volume: str | None = None
 
 
 @dataclass(frozen=True)
 class Container:
-    """`name` is the one it was requested under, whatever its phase."""
+    """`name` is the one it was requested under, whatever its phase. `reason` is why it does not run."""
 
     id: str
     name: str
@@ -46,6 +67,7 @@ class Container:
     image_id: str
     created_at: float
     labels: Mapping[str, str]
+    reason: str = ""
 
 
 @dataclass(frozen=True)
@@ -56,6 +78,8 @@ class Details:
     limits: Limits
     exit_code: int | None = None
     ran_for: float | None = None
+    reason: str = ""
+    outlook: Outlook = "fine"
 
 
 @dataclass(frozen=True)
@@ -101,7 +125,18 @@ class Exec(Protocol):
         """Lets go of the stream. The process is not ended."""
 
 
+class Volumes(Protocol):
+    def exists(self, volume: str) -> bool: ...
+
+    def remove(self, volume: str) -> None:
+        """Returns once it is gone, also where it was gone already."""
+
+
 class Engine(Protocol):
+    @property
+    def volumes(self) -> Volumes | None:
+        """Where the engine keeps private storage itself, and mounts none of the host's folders."""
+
     @property
     def address(self) -> str:
         """Where the engine is, such as `unix:///var/run/docker.sock`."""
@@ -122,7 +157,7 @@ class Engine(Protocol):
         """The last lines that its main process wrote."""
 
     def create(self, request: Request) -> Container:
-        """A pending container that is not yet started. There is at most one for a name."""
+        """A pending container that is not yet started. There is at most one for a name. May raise NoRoom."""
 
     def promote(self, container: Container) -> None:
         """Makes it current. Any other of that name must have been demoted."""
@@ -157,5 +192,11 @@ class Engine(Protocol):
     def pull(self, name: str, progress: Progress) -> None: ...
 
     def build(self, folder: str, tag: str, progress: Progress) -> None: ...
+
+    def mend(self) -> None:
+        """Restores whatever the instance's containers share, where that was deleted or changed."""
+
+    def release(self, instance_id: str) -> bool:
+        """Removes that, once the instance has no container. Whether there was any."""
 
     def close(self) -> None: ...

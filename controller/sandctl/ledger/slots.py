@@ -34,6 +34,7 @@ class Slots:
     def __init__(self, state_folder: str, instance_id: str) -> None:
         self._folder = os.path.join(state_folder, "slots")
         self._spent = os.path.join(state_folder, "spent")
+        self._place = os.path.join(state_folder, "place.json")
         self._instance_id = instance_id
 
     def own_part(self, root: str) -> str:
@@ -62,6 +63,28 @@ class Slots:
 
     def claims(self) -> Iterator[Claim]:
         yield from filter(None, map(self.find, names_in(self._folder)))
+
+    @property
+    def in_use(self) -> bool:
+        return bool(names_in(self._folder))
+
+    def require_at(self, place: str | None) -> bool:
+        """Raises where the storage is elsewhere, since sandboxes would start empty. False where it is yet to be there."""
+        known = (read_json(self._place) or {}).get("address")
+        if known != place and self.in_use:
+            there, here = (f"at {address}" if address else "on this machine" for address in (known, place))
+            moved = f" If that cluster only has a new address, correct it in {self._place}." * bool(
+                known and place
+            )
+            raise StateError(
+                f"this instance's files are {there}, not {here}; put controller.backend and controller.kubernetes (or "
+                f"your current context) back, or use another controller.name. `sandctl down --purge` there frees it.{moved}"
+            )
+        return known == place
+
+    def settle(self, place: str | None) -> None:
+        if not self.require_at(place):
+            write_json(self._place, {"address": place})
 
     def hand_over(self, spare: str, key: str) -> None:
         """Makes a spare's slot the key's. The caller holds both locks.

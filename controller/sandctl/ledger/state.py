@@ -67,8 +67,5 @@ class State:
             )
         return changed
 
-    def purge(self, key: str) -> None:
-        self.slots.purge(self.slot(key))
-
     def close(self) -> None:
         self.database.close()

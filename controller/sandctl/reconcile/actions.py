@@ -30,8 +30,11 @@ class Action:
 
 @dataclass(frozen=True, kw_only=True)
 class Create(Action):
+    """`beside` are its earlier containers, which are still finishing their work."""
+
     verb = "create"
     blueprint: Blueprint
+    beside: tuple[Container, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +46,7 @@ class Recreate(Action):
     predecessor: Container
     revokes: bool
     patience: float | None
+    beside: tuple[Container, ...]
 
 
 @dataclass(frozen=True, kw_only=True)

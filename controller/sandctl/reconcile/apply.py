@@ -1,9 +1,10 @@
 """Carries out one action. It decides nothing, beyond checking that no work has started meanwhile."""
 
 from contextlib import suppress
+from functools import partial
 
 from sandctl.engine.protocol import Container
-from sandctl.errors import ContainerGone, EngineError, EngineUnavailable, SandboxBusy
+from sandctl.errors import ContainerGone, EngineError, EngineUnavailable, NoRoom, SandboxBusy, SandboxFailed
 from sandctl.ipc.folder import furnish
 from sandctl.ledger.applied import Applied
 from sandctl.ledger.records import Retirement
@@ -21,10 +22,14 @@ from sandctl.reconcile.actions import (
     Update,
 )
 from sandctl.reconcile.context import Context
+from sandctl.reconcile.decide import POLL
 from sandctl.reconcile.desired import Blueprint
+from sandctl.reconcile.jobs import step_aside
 from sandctl.reconcile.launch import Launcher, require_limits
 
 _CRASH_MARGIN = 1.0
+# Callers wait meanwhile. Past this they get the reason, and the launch is tried again.
+_ROOM_PATIENCE = 30.0
 
 
 class Applier:
@@ -39,11 +44,7 @@ class Applier:
         match action:
             case Create():
                 with capacity.seat(self._context, applied, action.key, evict=use):
-                    self._serve(
-                        action.key,
-                        action.blueprint,
-                        self._launcher.launch(applied, action.key, action.blueprint, awaited=use),
-                    )
+                    self._serve(action.key, action.blueprint, self._launch(applied, action, awaited=use))
             case Recreate():
                 with capacity.seat(self._context, applied, action.key, evict=use):
                     self._recreate(applied, action)
@@ -64,7 +65,7 @@ class Applier:
                 furnish(action.folder)
                 self._context.sockets.serve(action.folder)
             case Purge():
-                self._state.purge(action.key)
+                folders.purge(self._context, action.key)
 
     def remove(self, container: Container, deadline: float | None, reason: str) -> bool:
         """False where running work keeps it."""
@@ -99,21 +100,47 @@ class Applier:
         )
         self._state.slots.unshelve(self._state.slot(key))
 
+    def _launch(self, applied: Applied, action: Create | Recreate, *, awaited: bool = False) -> Container:
+        """Where there is no room beside its predecessors, it breaks before it makes."""
+        launch = partial(self._launcher.launch, applied, action.key, action.blueprint, awaited=awaited)
+        others = [other for other in action.beside if other.status != "stopped"]
+        try:
+            return launch(crowded=bool(others))
+        except NoRoom as error:
+            if not others:
+                raise
+            reason = f"there is no room for its successor beside it ({error})"
+        clock, ledger = self._context.clock, self._state.ledger
+        if isinstance(action, Recreate) and not action.revokes:
+            self._retire(action)
+            self.demote(action.predecessor)
+        give_up_at = clock.now() + _ROOM_PATIENCE
+        for other in others:
+            while not self.remove(
+                other, kept.deadline if (kept := ledger.retirement(other.id)) else None, reason
+            ):
+                if clock.now() > give_up_at:
+                    raise SandboxFailed(f"running work is finishing on the old container, and {reason}")
+                step_aside()
+                self._context.check_open()
+                clock.sleep(POLL / 5)
+        return launch()
+
     def _recreate(self, applied: Applied, action: Recreate) -> None:
         old, key = action.predecessor, action.key
         if not action.revokes:
-            self._switch(action, self._launcher.launch(applied, key, action.blueprint))
+            self._switch(action, self._launch(applied, action))
             self.remove(old, None, action.reason)
             return
         self.demote(old)
         try:
             try:
-                successor = self._launcher.launch(applied, key, action.blueprint)
+                successor = self._launch(applied, action)
             except folders.UnderWritableMount:
                 # The writer may be the predecessor, as when a workspace is narrowed to a subfolder.
                 if not self.remove(old, None, action.reason):
                     raise
-                successor = self._launcher.launch(applied, key, action.blueprint)
+                successor = self._launch(applied, action)
             self._serve(key, action.blueprint, successor)
         finally:
             self.remove(old, None, action.reason)
@@ -131,9 +158,12 @@ class Applier:
             with suppress(EngineError):
                 self._engine.promote(old)
             raise
+        self._retire(action)
+
+    def _retire(self, action: Recreate) -> None:
         now = self._context.clock.now()
         deadline = None if action.patience is None else now + action.patience
-        self._state.ledger.retire(old.id, Retirement(deadline, False, action.reason), now)
+        self._state.ledger.retire(action.predecessor.id, Retirement(deadline, False, action.reason), now)
 
     def _start(self, applied: Applied, action: Start) -> None:
         if action.container.status == "stopped":

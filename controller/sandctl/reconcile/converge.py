@@ -24,7 +24,7 @@ from sandctl.reconcile.actions import Action, Create, Decision, Discard, Intent,
 from sandctl.reconcile.apply import Applier, CannotUpdate
 from sandctl.reconcile.context import Abandoned, Context
 from sandctl.reconcile.decide import LONGEST_BACKOFF
-from sandctl.reconcile.folders import remove_sockets
+from sandctl.reconcile.folders import purge, remove_sockets
 from sandctl.reconcile.images import Images
 from sandctl.reconcile.jobs import step_aside
 from sandctl.reconcile.observe import Observer
@@ -182,7 +182,7 @@ class Converger:
         state, slot = self._state, self._state.slot(key)
         if state.slots.taker(slot) is None:
             remove_sockets(self._context, applied.policy, key)
-            state.purge(key)
+            purge(self._context, key)
         state.ledger.drop(key)
         state.locks.seat(slot).delete()
         state.locks.sandbox(slot).delete()

@@ -244,9 +244,11 @@ class Decider:
         )
         changes = tuple(grants(blueprint.target))
         self._decision.actions.append(
-            Create(key=self._key, reason=reason, changes=changes, blueprint=blueprint)
+            Create(
+                key=self._key, reason=reason, changes=changes, blueprint=blueprint, beside=self._found.at_work
+            )
         )
-        self._decision.status = self._not_up("has no container yet")
+        self._decision.status = self._not_up(self._found.hindrance or "has no container yet")
 
     def _not_up(self, reason: str) -> Status:
         failure = self._failure()
@@ -278,6 +280,8 @@ class Decider:
             return difference.summary()
         if current.retirement:
             return current.retirement.reason
+        if current.container.status == "stopped" and not self._snapshot.capabilities.restarts:
+            return current.container.reason or "it has ended"
         if difference.limits and not self._snapshot.capabilities.updates_limits:
             return "this engine can't change limits in place"
         if difference.limits and difference.lowers_limits and current.busy:
@@ -313,16 +317,17 @@ class Decider:
                 predecessor=container,
                 revokes=revoked,
                 patience=self._drain_timeout() if cause else None,
+                beside=(container, *self._found.at_work),
             )
             failure = self._failure()
-            if failure and container.status != "running" and not revoked and not difference.damage:
+            can_stand_in = self._snapshot.capabilities.restarts and not revoked and not difference.damage
+            if failure and container.status != "running" and can_stand_in:
                 start = self._starting(blueprint, current)
                 decision.actions += [replace(start, stand_in=True)] if start.crashed_after is None else []
             decision.actions.append(recreate)
-            stale = Status("stale", failure.message if failure else recreate.reason)
-            decision.status = (
-                stale if container.status == "running" and not revoked else self._not_up(recreate.reason)
-            )
+            why = "; ".join(dict.fromkeys(filter(None, (recreate.reason, self._found.hindrance))))
+            stale = Status("stale", failure.message if failure else why)
+            decision.status = stale if container.status == "running" and not revoked else self._not_up(why)
             return
         decision.wake(expires_at if max_age else None)
         self._update(blueprint, current, difference, live)

@@ -36,6 +36,8 @@ class Blueprint:
         )
         if sockets == "auto" and not snapshot.capabilities.mounts_sockets:
             spec = replace(spec, tunnelled=True)
+        if not snapshot.capabilities.limits_pids:
+            spec = replace(spec, limits=replace(spec.limits, pids=0))
         fields, image_id = spec.fields(snapshot.salt), snapshot.images[spec.image]
         subject = digest(
             snapshot.salt, json.dumps([fields, spec.image, image_id, spec.limits.fields(), spec.init])

@@ -66,6 +66,8 @@ def _image_change(container: Container, blueprint: Blueprint) -> list[Change]:
     # A tag that was deleted under a running container says nothing about what it should be.
     if container.image_id == blueprint.image_id or (blueprint.image_id is None and name == wanted):
         return []
+    if blueprint.image_id == wanted:  # the engine knows images only by name
+        return [Change("docker.image", name, wanted, forces_recreate=True)]
     old = f"{name} {short_id(container.image_id)}"
     new = (
         f"{wanted} {short_id(blueprint.image_id)}"

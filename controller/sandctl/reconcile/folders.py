@@ -5,6 +5,7 @@ import stat
 from contextlib import suppress
 from dataclasses import replace
 
+from sandctl.engine.protocol import Engine
 from sandctl.errors import SandboxFailed, StateError
 from sandctl.ipc.folder import furnish
 from sandctl.ledger.disk import private_folder
@@ -61,31 +62,42 @@ def _require_no_writer(context: Context, path: str, exposed: list[str]) -> None:
 def prepare(
     context: Context, policy: Policy, key: str, blueprint: Blueprint
 ) -> tuple[list[Mount], list[Folder]]:
+    """Where the engine keeps the storage, the mounts are folders of the sandbox's volume."""
     state, spec = context.state, blueprint.spec
     check_sources(context, policy, blueprint)
     slot = state.slot(key)
     if spare_agent(key):  # what an earlier one's set-up left was made under another policy
-        state.purge(key)
+        purge(context, key)
+    state.slots.settle(place_of(context.engine))
     claim = state.slots.claim(slot, key, blueprint.target.settings["workspaceRoot"])
     storage, sockets = claim.storage, state.slots.sockets(claim.origin, policy.controller["ipcDir"])
-    private = {_guarded(os.path.dirname(folder)) for folder in (storage, sockets)}
-    if not os.path.isdir(storage):
+    private = {_guarded(os.path.dirname(sockets))}
+    os.chmod(private_folder(sockets), 0o755)
+    furnish(sockets, spec.user)
+    # Before the container starts, since a setup command may use them.
+    context.sockets.serve(sockets, or_here=bool(spec.setup or spec.init))
+    volumes = context.engine.volumes
+    if not (volumes.exists(claim.origin) if volumes else os.path.isdir(storage)):
         state.slots.set_initialised(slot, False)
-    own = [Mount(os.path.join(private_folder(storage), "home"), HOME, True)]
-    if spec.workspace_access != "rw":
-        own.append(Mount(os.path.join(storage, "workspace"), spec.workdir, True))
+    own = [
+        Mount("home", HOME, True),
+        *[Mount("workspace", spec.workdir, True)] * (spec.workspace_access != "rw"),
+    ]
+    if volumes:
+        state.registry.note_mounts(set(), private, policy.files)
+        return own, [
+            Folder(SOCKETS, sockets, os.path.realpath(sockets), os.stat(sockets).st_ino, True, False)
+        ]
+
+    private.add(_guarded(os.path.dirname(storage)))
+    own = [replace(mount, source=os.path.join(private_folder(storage), mount.source)) for mount in own]
     is_callers = spec.user == context.engine.capabilities().user
     for mount in own:
         private_folder(mount.source)
         if not is_callers:
             _give_to_user(mount.source, spec)
-    os.chmod(private_folder(sockets), 0o755)
-    furnish(sockets, spec.user)
-    # Before the container starts, since a setup command may use them.
-    context.sockets.serve(sockets, or_here=bool(spec.setup or spec.init))
     own.append(Mount(sockets, SOCKETS, False))
     _check_host_paths(context, key, replace(spec, user=None) if is_callers else spec)
-
     mounts, folders = [], []
     for mount in (*own, *spec.host_mounts):
         real = os.path.realpath(mount.source)
@@ -98,6 +110,20 @@ def prepare(
     writable = {os.path.realpath(mount.source) for mount in spec.host_mounts if mount.writable}
     state.registry.note_mounts(writable | {os.path.realpath(os.path.dirname(storage))}, private, policy.files)
     return mounts, folders
+
+
+def place_of(engine: Engine) -> str | None:
+    """Where private storage is; None for this machine's own folders."""
+    return engine.address if engine.volumes else None
+
+
+def purge(context: Context, key: str) -> None:
+    """Deletes the private storage. The claim goes last, so that what could not be deleted is still tracked."""
+    slots, slot = context.state.slots, context.state.slot(key)
+    if (volumes := context.engine.volumes) and (claim := slots.find(slot)):
+        slots.set_initialised(slot, False)
+        volumes.remove(claim.origin)
+    slots.purge(slot)
 
 
 def remove_sockets(context: Context, policy: Policy, key: str) -> None:

@@ -1,46 +1,14 @@
 """Gets an image onto the engine: the project's own are built from their recipes, others pulled."""
 
-import re
 import time
-from pathlib import Path
 
-from sandctl.engine.protocol import Engine
 from sandctl.errors import ImageError
 from sandctl.reconcile.context import Context
 from sandctl.reconcile.jobs import step_aside
-from sandctl.reporting import Reporter
+from sandctl.reconcile.recipes import build_recipe, recipe_for, recipes
+from sandctl_policy.spec import OWN_IMAGE
 
-# Anyone could publish under such a name, so it is never pulled.
-_OWN_NAME = re.compile(r"(?:(?:index\.)?docker\.io/)?(?:library/)?sandctl-([\w.-]+)(:[\w.-]+)?(@.*)?")
 _FAILURE_SHARED_FOR = 2.0
-
-
-def recipes() -> dict[str, Path]:
-    here = Path(__file__).resolve()
-    packaged = here.parents[1] / "recipes"
-    folder = packaged if packaged.is_dir() else here.parents[3] / "images"
-    return {path.parent.name: path.parent for path in sorted(folder.glob("*/Dockerfile"))}
-
-
-def recipe_for(image: str) -> str | None:
-    own = _OWN_NAME.fullmatch(image)
-    return own[1] if own and own[1] in recipes() and not own[3] else None
-
-
-def build_recipe(engine: Engine, reporter: Reporter, name: str, tag: str) -> None:
-    """Its parents first, where they are missing. One that exists is left alone, since sandboxes follow it."""
-    parent = re.match(r"FROM (sandctl-([\w-]+):latest)", (recipes()[name] / "Dockerfile").read_text())
-    if parent and engine.image_id(parent[1]) is None:
-        build_recipe(engine, reporter, parent[2], parent[1])
-    subject = f"building {tag}"
-    try:
-        engine.build(str(recipes()[name]), tag, lambda line: reporter.progress(subject, line))
-    except ImageError as error:
-        raise ImageError(
-            f"can't build {tag}; the engine needs to reach a registry and Debian's packages: {error}"
-        ) from None
-    finally:
-        reporter.progress(subject, None)
 
 
 class Images:
@@ -66,7 +34,7 @@ class Images:
 
     def _fetch(self, name: str) -> None:
         engine, reporter = self._context.engine, self._context.reporter
-        if own := _OWN_NAME.fullmatch(name):
+        if own := OWN_IMAGE.fullmatch(name):
             if recipe_for(name) is None:
                 known = ", ".join(f"sandctl-{recipe}" for recipe in recipes())
                 raise ImageError(

@@ -6,11 +6,12 @@ from dataclasses import asdict, dataclass
 from functools import lru_cache
 from typing import Any
 
+from sandctl.engine import protocol
 from sandctl.ledger.instance import Instance
 from sandctl_policy.identity import is_browser
 from sandctl_policy.spec import SOCKETS, Fields, config_hash
 
-INSTANCE = "sandctl.instance"
+INSTANCE = protocol.INSTANCE
 INSTANCE_NAME = "sandctl.name"
 SLOT = "sandctl.slot"
 KEY = "sandctl.key"

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from sandctl.engine.capture import capture
 from sandctl.engine.protocol import Container, Details, Request
-from sandctl.errors import EngineError, EngineUnavailable, SandboxFailed, SetupFailed
+from sandctl.errors import EngineError, EngineUnavailable, NoRoom, SandboxFailed, SetupFailed
 from sandctl.ipc.loopback import Loopback
 from sandctl.ledger.applied import Applied
 from sandctl.reconcile import folders, labels, probe
@@ -16,12 +16,12 @@ from sandctl.reconcile.obstacles import obstacles
 from sandctl_policy.changes import compare
 from sandctl_policy.identity import container_name
 from sandctl_policy.policy import Policy
-from sandctl_policy.spec import BROWSER_PROGRAM, Mount
+from sandctl_policy.spec import BROWSER_PROGRAM, OWN_IMAGE, Mount
 from sandctl_policy.units import format_duration
 
 _EXIT_ATTEMPTS = 5
 _EXIT_LAG = 2.0
-_SLOW = 1.0
+_SLOW, _SLOW_START = 1.0, 5.0
 _SHOWN_LINES, _SHOWN_CHARACTERS = 15, 2000
 
 
@@ -31,21 +31,37 @@ class Launcher:
         self._engine = context.engine
         self._proven: set[str] = set()
 
-    def launch(self, applied: Applied, key: str, blueprint: Blueprint, *, awaited: bool = False) -> Container:
-        """A pending container. Where this fails, none is left."""
+    def launch(
+        self,
+        applied: Applied,
+        key: str,
+        blueprint: Blueprint,
+        *,
+        awaited: bool = False,
+        crowded: bool = False,
+    ) -> Container:
+        """A pending container. Where this fails, none is left.
+
+        Where it is `crowded` by a predecessor, a lack of room raises NoRoom at once.
+        """
         state, spec = self._context.state, blueprint.spec
         slot = state.slot(key)
         mounts, mounted = folders.prepare(self._context, applied.policy, key, blueprint)
         origin = state.origin(key)
         marks = labels.labels_for(state.instance, origin, key, spec.image, blueprint.fields, mounted)
+        volume = origin if self._engine.volumes else None
+        request = Request(container_name(spec.prefix, origin), marks, spec, mounts, volume)
+        mounts = [] if volume else mounts
         try:
-            container = self._engine.create(Request(container_name(spec.prefix, origin), marks, spec, mounts))
+            container = self._engine.create(request)
         except EngineError as error:
             if any(mount.source in str(error) and os.path.exists(mount.source) for mount in mounts):
                 raise SandboxFailed(f"{error}. {probe.PATHS_DIFFER}") from None
             raise
         try:
             self._engine.start(container)
+            if self._engine.capabilities().queues:
+                self._await_turn(applied, key, blueprint, container, crowded)
             if awaited:
                 self._context.connections.open_ahead(container.id)
             self._require_alive(applied.policy, container, blueprint, mounts)
@@ -67,6 +83,41 @@ class Launcher:
                 self._engine.remove(container.id)
             raise
         return container
+
+    def _await_turn(
+        self, applied: Applied, key: str, blueprint: Blueprint, container: Container, crowded: bool
+    ) -> None:
+        clock, subject = self._context.clock, f"starting {key}"
+        began, patience = clock.now(), applied.policy.controller["rollout.startTimeout"]
+        try:
+            while (details := self._engine.inspect(container.id)).status == "starting":
+                waited = clock.now() - began
+                if details.outlook == "no room" and crowded:
+                    raise NoRoom(details.reason)
+                if details.outlook == "hopeless":
+                    raise _cannot_start(details, blueprint)
+                if waited > patience:
+                    late = f"{format_duration(patience)} (controller.rollout.startTimeout)"
+                    raise SandboxFailed(f"the container did not start within {late}: {details.reason}")
+                if waited > _SLOW_START:
+                    step_aside()
+                    self._context.reporter.progress(subject, details.reason)
+                self._require_wanted(applied, key, blueprint, container)
+                clock.sleep(min(0.1 + waited / 20, 1))
+        finally:
+            self._context.reporter.progress(subject, None)
+        if details.status == "stopped" and details.exit_code is None:
+            raise _cannot_start(details, blueprint)
+
+    def _require_wanted(self, applied: Applied, key: str, blueprint: Blueprint, container: Container) -> None:
+        self._context.check_open()
+        if self._context.state.ledger.retirement(container.id):
+            raise Abandoned("the sandbox was taken down during set-up")
+        targets = self._context.state.applied.current().targets
+        if targets is not applied.targets and (
+            targets.refusal(key) or targets.get(key).spec != blueprint.target.spec
+        ):
+            raise Abandoned("the policy changed during set-up")
 
     def _require_alive(
         self, policy: Policy, container: Container, blueprint: Blueprint, mounts: list[Mount]
@@ -126,21 +177,22 @@ class Launcher:
         timeout = policy.controller["rollout.setupTimeout"]
 
         def tick(elapsed: float) -> None:
-            self._context.check_open()
             if elapsed > _SLOW:
                 step_aside()
                 self._context.reporter.progress(subject, f"running for {elapsed:.0f}s")
-            if self._context.state.ledger.retirement(container.id):
-                raise Abandoned("the sandbox was taken down during set-up")
-            targets = self._context.state.applied.current().targets
-            if targets is not applied.targets and (
-                targets.refusal(key) or targets.get(key).spec != blueprint.target.spec
-            ):
-                raise Abandoned("the policy changed during set-up")
+            self._require_wanted(applied, key, blueprint, container)
 
         try:
             env = Loopback.of(blueprint.target).env
-            result = capture(self._engine, container.id, ["sh", "-c", script], timeout, env=env, tick=tick)
+            result = capture(
+                self._engine,
+                container.id,
+                ["sh", "-c", script],
+                timeout,
+                env=env,
+                tick=tick,
+                leaves_daemons=True,
+            )
         finally:
             self._context.reporter.progress(subject, None)
         if result.exit_code == 0:
@@ -157,6 +209,15 @@ class Launcher:
                 "It is safer to build what it installs into the image, and keep them."
             )
         raise SetupFailed(message, result.exit_code, policy.redact(result.output))
+
+
+def _cannot_start(details: Details, blueprint: Blueprint) -> SandboxFailed:
+    fix = ""
+    if "Image" in details.reason and OWN_IMAGE.fullmatch(blueprint.spec.image):
+        fix = "; sandctl-* names are never pulled, so push it to a registry, and name that in docker.image"
+    elif "Image" in details.reason:
+        fix = "; correct docker.image, or give the namespace's default service account a pull secret"
+    return SandboxFailed(f"the container can't start: {details.reason}{fix}")
 
 
 def require_limits(details: Details, blueprint: Blueprint) -> None:

@@ -5,9 +5,9 @@ from functools import partial
 
 from sandctl.errors import SandboxBusy, SandboxNotFound
 from sandctl.ledger.records import Hold, Record, Retirement
+from sandctl.reconcile import folders
 from sandctl.reconcile.actions import Intent
 from sandctl.reconcile.decide import POLL
-from sandctl.reconcile.folders import remove_sockets
 from sandctl.reconcile.reconciler import Reconciler
 from sandctl.reconcile.snapshot import Found
 from sandctl_policy.identity import browser_key, is_browser, spare_agent
@@ -46,7 +46,7 @@ def _bring_browser_along(reconciler: Reconciler, owner: str, hold: Hold, now: bo
             if hold == "removed" or (now and seen.busy):
                 reconciler.converger.applier.remove(seen.container, 0 if now else None, f"{hold} by hand")
         if purge and not _look(reconciler, key).containers:
-            state.purge(key)
+            folders.purge(reconciler.context, key)
         elif purge:
             raise SandboxBusy(
                 f"the browser of {owner} is in use, so its profile is kept; end that with --now"
@@ -57,8 +57,8 @@ def _bring_browser_along(reconciler: Reconciler, owner: str, hold: Hold, now: bo
 
 def _purge(reconciler: Reconciler, key: str) -> None:
     # First, since only its claim says which folder is its own.
-    remove_sockets(reconciler.context, reconciler.state.applied.current().policy, key)
-    reconciler.state.purge(key)
+    folders.remove_sockets(reconciler.context, reconciler.state.applied.current().policy, key)
+    folders.purge(reconciler.context, key)
 
 
 def _set_hold(reconciler: Reconciler, found: Found, hold: Hold) -> None:
@@ -101,6 +101,7 @@ def down(reconciler: Reconciler, *, purge: bool = False, now: bool = False) -> l
             state.ledger.retire(seen.container.id, Retirement(deadline, True, "sandctl down"), clock.now())
     with ThreadPoolExecutor(_REMOVALS_AT_ONCE) as pool:
         list(pool.map(partial(_take_down, reconciler, deadline, purge), keys))
+    reconciler.context.engine.release(state.instance.id)
     return [key for key, found in sandboxes.items() if found.containers and not is_browser(key)]
 
 

@@ -17,10 +17,8 @@ from sandctl.reconcile.context import Context
 from sandctl.reconcile.snapshot import Found, Seen, Snapshot, SocketState
 from sandctl_policy.identity import browser_key, owner_of, spare_agent, spare_key
 from sandctl_policy.policy import Agent
-from sandctl_policy.spec import SOCKETS
+from sandctl_policy.spec import SOCKETS, STAND_IN_USER
 from sandctl_policy.targets import Targets
-
-_STAND_IN_USER = "1000:1000"
 
 
 class Observer:
@@ -146,7 +144,7 @@ class Observer:
                         cache[container.id] = container, self._engine.inspect(container.id)
                     details = cache[container.id][1]
                     # An event can come before the listing shows what it tells of.
-                    container = replace(container, status=details.status)
+                    container = replace(container, status=details.status, reason=details.reason)
                     current = Seen(
                         container, details, self._work.busy(container), retirement, _lost(container)
                     )
@@ -205,4 +203,4 @@ def _default_user(writable_workspace: str | None) -> str:
     with suppress(OSError):
         if writable_workspace and (found := os.stat(writable_workspace)).st_uid != 0:
             return f"{found.st_uid}:{found.st_gid}"
-    return _STAND_IN_USER
+    return STAND_IN_USER

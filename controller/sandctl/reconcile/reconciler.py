@@ -103,10 +103,12 @@ class Reconciler:
         return started
 
     def tidy(self, snapshot: Snapshot) -> None:
-        """Clears what containers that were removed by others have left behind."""
+        """Clears what containers that were removed by others have left behind, and mends what the rest share."""
         existing = {seen.container.id for found in snapshot.sandboxes.values() for seen in found.containers}
         self.state.ledger.drop_retirements(existing, self.context.clock.now() - _RETIREMENTS_KEPT)
         self.state.processes.tidy(existing)
+        if any(found.current for found in snapshot.sandboxes.values()):
+            self.context.engine.mend()
         for container_id in set(self.state.locks.leased()) - existing:
             lease = self.state.locks.lease(container_id)
             if lease.acquire(wait=False):

@@ -46,6 +46,16 @@ class Found:
         return (*([self.current] if self.current else []), *self.pending, *self.old)
 
     @property
+    def at_work(self) -> tuple[Container, ...]:
+        """The predecessors that running work keeps."""
+        return tuple(seen.container for seen in self.old if seen.busy)
+
+    @property
+    def hindrance(self) -> str:
+        """Why, in the engine's words, its next container is not up; else why its last one is down."""
+        return next(filter(None, (seen.container.reason for seen in (*self.pending, *self.containers))), "")
+
+    @property
     def busy(self) -> bool:
         return any(seen.busy for seen in self.containers)
 

@@ -26,6 +26,15 @@ class Location:
         return cls(policy.controller["stateDir"], policy.controller["name"])
 
 
+def require_same_engine(before: Policy, after: Policy) -> None:
+    if key := next((k for k, value in after.engine_choice.items() if before.controller[k] != value), None):
+        raise PolicyError.at(
+            after.controller.source(key),
+            f"controller.{key} was {before.controller[key] or 'not set'}, and a running instance can't change engines; "
+            "put it back, or stop the watcher and run `sandctl reconcile`",
+        )
+
+
 class PolicySource:
     def __init__(
         self, origin: Origin, environ: Mapping[str, str] | None = None, name: str | None = None
@@ -62,6 +71,12 @@ class PolicySource:
         except PolicyError:
             Loader(self.origin, self.environ, keep_unset=True).policy()
             return Loader({}, {}).policy()
+
+    def load_controller(self) -> Policy:
+        """Only its `controller` is to be relied on: the rest may lack its variables."""
+        policy = Loader(self.origin, self.environ, keep_unset=True, name=self.name).policy()
+        self.require_trust(policy.files)
+        return policy
 
     def require_trust(self, files: Mapping[str, bytes | None]) -> None:
         self.registry.read().approvals.require(files)

@@ -5,7 +5,7 @@ import threading
 import time
 
 from sandctl.ledger.state import State
-from sandctl.reconcile.source import PolicySource
+from sandctl.reconcile.source import PolicySource, require_same_engine
 from sandctl.reporting import Reporter
 from sandctl_policy.consistency import advice
 from sandctl_policy.errors import PolicyError
@@ -50,6 +50,8 @@ class Reloader:
             return changed
 
     def _require_same_instance(self, policy: Policy) -> None:
+        if applied := self._state.applied.find():
+            require_same_engine(applied.policy, policy)
         controller = policy.controller
         if os.path.realpath(controller["stateDir"]) != os.path.realpath(self._state.folder):
             source = controller.source("stateDir" if controller.source("stateDir").key else "name")

@@ -180,6 +180,9 @@ _FORMS: dict[str, Callable[[Any], Any]] = {
     "listen": _listen,
     "memory": _memory,
     "name": _name,
+    "namespace": _matching(
+        r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", "up to 63 lower-case letters, digits and dashes"
+    ),
     "network": _network,
     "patience": lambda value: "never" if _keyword(str(value), "never") == "never" else parse_duration(value),
     "prefix": _matching(r"[A-Za-z0-9][\w.-]{0,39}", "up to 40 letters, digits, dots, dashes and underscores"),

@@ -62,7 +62,10 @@ DOCKER = section(
     ),
     seccompProfile=text("The path of a seccomp profile.", form="seccomp"),
     apparmorProfile=text("The name of an AppArmor profile.", form="profile"),
-    runtime=text("The OCI runtime, such as `runsc` for gVisor. Default: the engine's.", form="profile"),
+    runtime=text(
+        "The OCI runtime, such as `runsc` for gVisor; on a cluster, the RuntimeClass. Default: the engine's.",
+        form="profile",
+    ),
     dns=texts("Addresses of DNS servers.", form="address"),
     extraHosts=texts("Entries for /etc/hosts, as `name:address`.", form="host"),
     binds=texts(
@@ -167,6 +170,20 @@ _AGENT_KEYS = {
     "tools": TOOLS,
 }
 
+KUBERNETES = section(
+    "The cluster, under `backend: kubernetes`.",
+    context=text("The kubeconfig's context. Default: the Pod's own cluster, else the current context."),
+    namespace=text(
+        "Where Pods go. It must exist. Default: the context's, or the Pod's own.", form="namespace"
+    ),
+    storageClass=text("The class of new volumes. Default: the cluster's.", form="name"),
+    storage=quantity("The size of each new volume, which holds a workspace and a home.", "memory", "5g"),
+    reserve=value(
+        "number", "The share of its memory and CPU limits that a new Pod requests.", 0.1, minimum=0, maximum=1
+    ),
+    allowUnenforcedNetworkPolicy=flag("Run sandboxes where `network: none` does not hold.", False),
+)
+
 CONTROLLER = section(
     "The controller itself.",
     name=text("Names this instance. Default: the file's stem and a digest of its path.", form="name"),
@@ -174,7 +191,10 @@ CONTROLLER = section(
         "Where its state lives. Default: `sandctl/<name>` in the user's state folder.", form="path"
     ),
     ipcDir=text("Where sandboxes' socket folders go. Default: `ipc` in the state folder.", form="path"),
-    backend=choice("The engine. Podman is reached through its Docker socket.", "docker", default="docker"),
+    backend=choice(
+        "The engine. Podman is reached through its Docker socket.", "docker", "kubernetes", default="docker"
+    ),
+    kubernetes=KUBERNETES,
     sockets=choice(
         "How sandboxes reach their sockets. `auto` tunnels where a mount can't work: Docker Desktop, gVisor, Kubernetes.",
         *("auto", "mount", "tunnel"),
@@ -195,6 +215,9 @@ CONTROLLER = section(
         revokeTimeout=quantity("The same, when the change takes access away.", "duration", "30s"),
         removalGrace=quantity(
             "How long the watcher keeps a sandbox that is no longer declared.", "duration", "30s"
+        ),
+        startTimeout=quantity(
+            "How long a Pod may wait for a node, its volume and its image.", "interval", "5m"
         ),
         setupTimeout=quantity("How long `initCommand` and `setupCommand` may each run.", "interval", "10m"),
     ),

@@ -10,6 +10,7 @@ from sandctl.errors import ContainerGone, EngineError
 
 _PATIENCE = 15.0
 
+# It keeps its stderr open, since containerd ends an exec's input along with either output.
 # The rule for a tree, and the stopping before killing, are those of `resident.sweep`.
 FUNCTIONS = f"""
 marked() {{
@@ -34,7 +35,7 @@ sweep() {{
   done
   kill -KILL $found
 }}
-exec 2>/dev/null
+exec 3>&2 2>/dev/null
 """
 _SWEEP = FUNCTIONS + 'for each; do sweep "$each"; done'
 _FIND = (

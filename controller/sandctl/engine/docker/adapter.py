@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any
 
 from sandctl.engine.docker import images
-from sandctl.engine.docker.client import READ_TIMEOUT, WRITE_TIMEOUT, Client, Refused
+from sandctl.engine.docker.client import READ_TIMEOUT, WRITE_TIMEOUT, Client
 from sandctl.engine.docker.payload import create_payload, limits_payload
 from sandctl.engine.docker.streams import DockerEvents, DockerExec, demultiplex
 from sandctl.engine.protocol import (
@@ -26,7 +26,7 @@ from sandctl.engine.protocol import (
     Request,
     Status,
 )
-from sandctl.errors import ContainerGone, EngineError
+from sandctl.errors import ContainerGone, EngineError, Refused
 from sandctl_policy.spec import Limits
 
 _NAME_LABEL = "sandctl.container"
@@ -49,6 +49,8 @@ def _existing(container_id: str) -> Iterator[str]:
 
 
 class DockerEngine:
+    volumes = None
+
     def __init__(self, address: str | None = None, read_timeout: float = READ_TIMEOUT) -> None:
         self._client = Client(address, read_timeout)
 
@@ -220,6 +222,12 @@ class DockerEngine:
 
     def build(self, folder: str, tag: str, progress: Progress) -> None:
         images.build(self._client, folder, tag, progress, on_host_network=self._is_podman)
+
+    def mend(self) -> None:
+        """Its containers share nothing."""
+
+    def release(self, instance_id: str) -> bool:
+        return False
 
     def close(self) -> None:
         self._client.close()

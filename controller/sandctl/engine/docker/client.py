@@ -17,21 +17,12 @@ import requests
 import urllib3
 from docker.context import ContextAPI
 
-from sandctl.errors import EngineError, EngineUnavailable
+from sandctl.errors import EngineUnavailable, Refused
 
 READ_TIMEOUT = 15.0
 WRITE_TIMEOUT = 90.0
 _JSON = {"Content-Type": "application/json"}
 _DEFAULT_ADDRESS = "unix:///var/run/docker.sock"
-
-
-class Refused(EngineError):
-    """The engine answered with an error status."""
-
-    def __init__(self, status: int, message: str) -> None:
-        super().__init__(f"the engine refused: {message}")
-        self.status = status
-        self.message = message
 
 
 class Client:
@@ -81,7 +72,9 @@ class Client:
             url = f"{api.base_url}/v{api.api_version}{path}"
             response: requests.Response = api.request(method, url, timeout=timeout, **options)
             if response.status_code >= 400:
-                raise Refused(response.status_code, _message(response.content, response.status_code))
+                raise Refused(
+                    response.status_code, Refused.message_in(response.content, response.status_code)
+                )
             return response
 
     def call(self, method: str, path: str, body: Any = None, **params: Any) -> Any:
@@ -103,7 +96,7 @@ class Client:
                 assert_same_host=False,
             )
         if response.status >= 400:
-            raise Refused(response.status, _message(response.data, response.status))
+            raise Refused(response.status, Refused.message_in(response.data, response.status))
         try:
             return json.loads(response.data or "null")
         except ValueError:
@@ -163,10 +156,3 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
         error = error.__cause__ or error.__context__
-
-
-def _message(content: bytes, status: int) -> str:
-    try:
-        return str(json.loads(content)["message"]).strip()
-    except (ValueError, KeyError, TypeError):
-        return content.decode(errors="replace").strip()[:500] or f"status {status}"

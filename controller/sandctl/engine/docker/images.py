@@ -7,9 +7,9 @@ from typing import Any
 from docker import auth
 from docker.utils import parse_repository_tag
 
-from sandctl.engine.docker.client import Client, Refused
+from sandctl.engine.docker.client import Client
 from sandctl.engine.protocol import Progress
-from sandctl.errors import ImageError
+from sandctl.errors import ImageError, Refused
 
 _LONGEST_SILENCE = 600.0
 _MEGABYTE = 1_000_000

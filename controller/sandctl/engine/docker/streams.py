@@ -10,9 +10,9 @@ from typing import Any
 
 import requests
 
-from sandctl.engine.docker.client import Client, Refused
+from sandctl.engine.docker.client import Client
 from sandctl.engine.protocol import STDOUT, Event
-from sandctl.errors import EngineUnavailable
+from sandctl.errors import EngineUnavailable, Refused
 from sandctl.forking import keep_from_children
 
 _HEADER = struct.Struct(">BxxxI")

@@ -1,0 +1,234 @@
+"""The engine Protocol on Pods. A container's id is its Pod's name, and its phase is a label."""
+
+from collections.abc import Callable, Mapping, Sequence
+from secrets import token_hex
+
+from sandctl.engine.kubernetes import execs, manifests, pods, trial
+from sandctl.engine.kubernetes.client import Client, Json
+from sandctl.engine.kubernetes.events import PodEvents
+from sandctl.engine.kubernetes.fence import Fence
+from sandctl.engine.protocol import (
+    INSTANCE,
+    Capabilities,
+    Container,
+    Details,
+    Events,
+    Exec,
+    Foreign,
+    Owner,
+    Phase,
+    Progress,
+    Request,
+)
+from sandctl.errors import ContainerGone, EngineError, ImageError, NoRoom, Refused
+from sandctl_policy.settings import Settings
+from sandctl_policy.spec import STAND_IN_USER, Limits
+
+_CAPABILITIES = Capabilities(
+    updates_limits=False,
+    mounts_sockets=False,
+    user=STAND_IN_USER,
+    limits_pids=False,
+    restarts=False,
+    queues=True,
+    holds_images=False,
+)
+_VOLUME_LABELS = (INSTANCE, "sandctl.name", "sandctl.slot", "sandctl.key")
+
+
+class Claims:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    def path(self, volume: str) -> str:
+        return f"persistentvolumeclaims/sandctl-{volume}"
+
+    def exists(self, volume: str) -> bool:
+        return self._client.find("GET", self.path(volume)) is not None
+
+    def provide(self, volume: str, labels: Mapping[str, str], settings: Settings) -> str:
+        """The claim's name. One that exists keeps its size and class."""
+        kind, _, name = self.path(volume).partition("/")
+        if (found := self._client.find("GET", self.path(volume))) is None:
+            kept = {label: labels[label] for label in _VOLUME_LABELS if label in labels}
+            size, storage_class = settings["kubernetes.storage"], settings["kubernetes.storageClass"]
+            self._client.call("POST", kind, manifests.volume_claim(name, kept, size, storage_class))
+        elif found["metadata"].get("deletionTimestamp"):
+            raise EngineError(
+                f"its volume {name} is being deleted; copy out what you need with `sandctl cp`, then run `sandctl rm`"
+            )
+        return name
+
+    def remove(self, volume: str) -> None:
+        self._client.remove(self.path(volume), "delete the Pod that still mounts it")
+
+
+class KubernetesEngine:
+    def __init__(self, owner: Owner, settings: Callable[[], Settings]) -> None:
+        """`settings` gives the controller's, as they now are."""
+        self._settings = settings
+        self._client = Client(settings()["kubernetes.context"], settings()["kubernetes.namespace"])
+        self._fence = Fence(self._client, owner)
+        self.volumes = Claims(self._client)
+
+    @property
+    def address(self) -> str:
+        return self._client.address
+
+    def describe(self) -> str:
+        return f"Kubernetes {self._client.call('GET', '/version')['gitVersion']}"
+
+    def foreign(self, label: str) -> list[Foreign]:
+        found = self._client.all("pods", label)
+        images = {pod["metadata"]["name"]: pod["spec"]["containers"][0]["image"] for pod in found}
+        return [Foreign(name, image, image) for name, image in images.items()]
+
+    def capabilities(self) -> Capabilities:
+        return _CAPABILITIES
+
+    def _listed(self, labels: Mapping[str, str | None]) -> list[tuple[Json, Container]]:
+        selector = ",".join(filter(None, (manifests.READY, manifests.selector(labels))))
+        return [
+            (pod, found)
+            for pod in self._client.all("pods", selector)
+            if (found := pods.container_of(pod))
+            and all(
+                name in found.labels and value in (None, found.labels[name]) for name, value in labels.items()
+            )
+        ]
+
+    def containers(self, labels: Mapping[str, str | None]) -> list[Container]:
+        return [container for _, container in self._listed(labels)]
+
+    def _pod(self, method: str, container_id: str, body: Json | None = None) -> Json:
+        if (pod := self._client.find(method, f"pods/{container_id}", body)) is None:
+            raise ContainerGone(f"the Pod {container_id} no longer exists")
+        return pod
+
+    def inspect(self, container_id: str) -> Details:
+        return pods.details_of(self._pod("GET", container_id))
+
+    def logs(self, container_id: str) -> str:
+        path = f"pods/{container_id}/log"
+        try:
+            with self._client.translated():
+                response = self._client.open(
+                    "GET", path, container=manifests.CONTAINER, tailLines=20, limitBytes=65536
+                )
+                return str(response.data.decode(errors="replace"))
+        except Refused:  # it never ran
+            return ""
+
+    def create(self, request: Request) -> Container:
+        spec, settings = request.spec, self._settings()
+        others = self._listed({manifests.NAME: request.name})
+        if any(other.phase == "pending" for _, other in others):
+            raise EngineError(f"{request.name} has a pending Pod already")
+        name = f"{manifests.object_name(request.name)}-{token_hex(4)}"
+        marks = {**request.labels, manifests.NAME: request.name}
+        labels = manifests.selectable(marks) | {manifests.READY: manifests.READINESS["pending"]}
+        labels |= self._fence.labels if spec.network == "none" else {}
+        # The volume attaches to one node at a time.
+        node = next((pod["spec"].get("nodeName") for pod, other in others if other.status != "stopped"), None)
+        try:
+            self._admit(request, labels, settings)
+            claim = request.volume and self.volumes.provide(request.volume, request.labels, settings)
+            body = manifests.sandbox_pod(
+                name, spec, list(request.mounts), claim, node, settings["kubernetes.reserve"]
+            )
+            meta = {"name": name, "labels": labels, "annotations": marks}
+            pod = self._client.call("POST", "pods", {"metadata": meta, "spec": body})
+        except Refused as error:
+            raise NoRoom(error.message) if "exceeded quota" in error.message else error from None
+        try:
+            if spec.env:
+                self._client.call("POST", "secrets", manifests.secret(pod, spec.env))
+        except EngineError:
+            self.remove(name)
+            raise
+        container = pods.container_of(pod)
+        assert container is not None
+        return container
+
+    def _admit(self, request: Request, labels: dict[str, str], settings: Settings) -> None:
+        found = self._fence.put_up()
+        if request.spec.network == "none" and not settings["kubernetes.allowUnenforcedNetworkPolicy"]:
+            bare = manifests.bare_pod(request.spec, 0)
+            bare["containers"][0]["resources"] = manifests.SMALL
+            self._fence.require_tight(
+                found, labels, lambda: trial.is_enforced(self, self._client, bare, self._fence.labels)
+            )
+
+    def _mark(self, container: Container, phase: Phase) -> None:
+        self._pod(
+            "PATCH", container.id, {"metadata": {"labels": {manifests.READY: manifests.READINESS[phase]}}}
+        )
+
+    def promote(self, container: Container) -> None:
+        others = self.containers({manifests.NAME: container.name})
+        if any(other.phase == "current" and other.id != container.id for other in others):
+            raise EngineError(f"{container.name} has a ready Pod already")
+        self._mark(container, "current")
+
+    def demote(self, container: Container) -> None:
+        self._mark(container, "old")
+
+    def start(self, container: Container) -> None:
+        gates = self._pod("GET", container.id)["spec"].get("schedulingGates", [])
+        kept = [gate for gate in gates if gate["name"] != manifests.GATE]
+        self._pod("PATCH", container.id, {"spec": {"schedulingGates": kept}})
+
+    def stop(self, container: Container) -> None:
+        self.remove(container.id)
+
+    def update(self, container_id: str, limits: Limits) -> None:
+        raise EngineError("a Pod's limits are fixed")
+
+    def remove(self, container_id: str) -> None:
+        stuck = f"if its node is gone for good, run `kubectl delete pod --force {container_id}`"
+        self._client.remove(f"pods/{container_id}", stuck)
+
+    def exec(
+        self,
+        container_id: str,
+        argv: Sequence[str],
+        *,
+        env: Mapping[str, str] | None = None,
+        cwd: str | None = None,
+        tty: bool = False,
+    ) -> Exec:
+        # The cluster would accept the stream first, and only then say so.
+        if self.inspect(container_id).status != "running":
+            raise EngineError(f"the Pod {container_id} is not running")
+        return execs.start(self._client, container_id, argv, env or {}, cwd, tty)
+
+    def events(self) -> Events:
+        return PodEvents(self._client)
+
+    def image_id(self, name: str) -> str:
+        """Each node has images of its own, so the name is all that can be compared."""
+        return name
+
+    def pull(self, name: str, progress: Progress) -> None:
+        raise ImageError("a cluster's nodes pull their own images")
+
+    def build(self, folder: str, tag: str, progress: Progress) -> None:
+        raise ImageError("a cluster builds no images; build it with Docker, and push it to a registry")
+
+    def mend(self) -> None:
+        self._fence.put_up()
+
+    def release(self, instance_id: str) -> bool:
+        selector = manifests.selector({INSTANCE: instance_id})
+        if not selector or self.containers({INSTANCE: instance_id}):
+            return False
+        # The Pods are those of a trial that was cut short.
+        found = [
+            (kind, one) for kind in ("pods", "networkpolicies") for one in self._client.all(kind, selector)
+        ]
+        for kind, one in found:
+            self._client.find("DELETE", f"{kind}/{one['metadata']['name']}")
+        return bool(found)
+
+    def close(self) -> None:
+        self._client.close()

@@ -1,0 +1,148 @@
+"""A container request as a Pod that passes Pod Security `restricted`, with its Secret and its volume."""
+
+import re
+from base64 import b64encode
+from collections.abc import Mapping
+
+from sandctl.engine.kubernetes.client import Json
+from sandctl.engine.protocol import Phase
+from sandctl_policy.spec import HOME, OWN_IMAGE, SOCKETS, ContainerSpec, Mount
+
+CONTAINER, GATE = "sandbox", "sandctl.start"
+NAME, READY, NETWORK = "sandctl.container", "sandctl.ready", "sandctl.network"
+READINESS: dict[Phase, str] = {"pending": "false", "current": "true", "old": "draining"}
+# The kubelet sets these even with service links off. They can only be blanked.
+SERVICE_VARIABLES = [
+    f"KUBERNETES_{name}"
+    for name in (
+        *("SERVICE_HOST", "SERVICE_PORT", "SERVICE_PORT_HTTPS", "PORT"),
+        *(f"PORT_443_TCP{part}" for part in ("", "_PROTO", "_PORT", "_ADDR")),
+    )
+]
+_LABEL_VALUE = re.compile(r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?", re.ASCII)
+_STOP_SECONDS = 5
+SMALL = {"limits": {"memory": "128Mi", "cpu": "250m"}, "requests": {"memory": "32Mi", "cpu": "10m"}}
+
+
+def object_name(text: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")
+
+
+def selectable(labels: Mapping[str, str | None]) -> dict[str, str]:
+    """Those that the cluster takes as labels. All of them are kept as annotations."""
+    return {name: value for name, value in labels.items() if value and _LABEL_VALUE.fullmatch(value)}
+
+
+def selector(labels: Mapping[str, str | None]) -> str:
+    return ",".join(f"{name}={value}" for name, value in selectable(labels).items())
+
+
+def owned_by(pod: Json) -> list[Json]:
+    """The cluster deletes what has this for its owner along with the Pod."""
+    return [{"apiVersion": "v1", "kind": "Pod", **{part: pod["metadata"][part] for part in ("name", "uid")}}]
+
+
+def bare_pod(spec: ContainerSpec, reserve: float) -> Json:
+    """The hardened specification, with nothing of the user's in it."""
+    user, _, group = (spec.user or "").partition(":")
+    limits = spec.limits
+    container = {
+        "name": CONTAINER,
+        "image": spec.image,
+        **({"imagePullPolicy": "Never"} if OWN_IMAGE.fullmatch(spec.image) else {}),
+        "command": spec.command,
+        "resources": {
+            "limits": {"memory": str(limits.memory), "cpu": f"{round(limits.cpus * 1000)}m"},
+            "requests": {
+                "memory": str(round(limits.memory * reserve)),
+                "cpu": f"{round(limits.cpus * 1000 * reserve)}m",
+            },
+        },
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": spec.read_only_root,
+            "capabilities": {"drop": ["ALL"]},
+        },
+    }
+    return {
+        "containers": [container],
+        # A restart would skip setupCommand, so a Pod that ends is replaced instead.
+        "restartPolicy": "Never",
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        # It makes the Pod's own first process the init, which reaps orphans.
+        "shareProcessNamespace": True,
+        "terminationGracePeriodSeconds": _STOP_SECONDS,
+        "runtimeClassName": spec.runtime,
+        "securityContext": {
+            "runAsNonRoot": True,
+            "runAsUser": int(user),
+            "runAsGroup": int(group or user),
+            "fsGroup": int(group or user),
+            # Otherwise each successor would change the mode of every file.
+            "fsGroupChangePolicy": "OnRootMismatch",
+            "seccompProfile": {"type": "RuntimeDefault"},
+            "appArmorProfile": spec.apparmor and {"type": "Localhost", "localhostProfile": spec.apparmor},
+        },
+    }
+
+
+def sandbox_pod(
+    name: str, spec: ContainerSpec, mounts: list[Mount], claim: str | None, node: str | None, reserve: float
+) -> Json:
+    """Gated, so that it waits for `start`. Its variables are in a Secret of the same name."""
+    pod = bare_pod(spec, reserve)
+    volumes: list[Json] = (
+        [{"name": "storage", "persistentVolumeClaim": {"claimName": claim}}] if claim else []
+    )
+    mounted = [{"name": "storage", "mountPath": mount.target, "subPath": mount.source} for mount in mounts]
+    for number, entry in enumerate((*spec.tmpfs, f"{SOCKETS}:size={2**20}")):
+        path, size = entry.partition(":")[0], re.search(r"[:,]size=(\d+)", entry)
+        if all(path != mount.target for mount in mounts):
+            memory = {"medium": "Memory", "sizeLimit": size and size[1]}
+            volumes.append({"name": f"tmpfs-{number}", "emptyDir": memory})
+            mounted.append({"name": f"tmpfs-{number}", "mountPath": path})
+    built_in = dict.fromkeys(SERVICE_VARIABLES, "") | {"HOME": HOME}
+    env: list[Json] = [
+        {"name": key, "value": value} for key, value in built_in.items() if key not in spec.env
+    ]
+    env += [
+        {"name": key, "valueFrom": {"secretKeyRef": {"name": name, "key": str(number)}}}
+        for number, key in enumerate(spec.env)
+    ]
+    pod["containers"][0] |= {"workingDir": spec.workdir, "env": env, "volumeMounts": mounted}
+    hosts = (entry.split(":", 1) for entry in spec.extra_hosts)
+    pod |= {
+        "schedulingGates": [{"name": GATE}],
+        "volumes": volumes,
+        "hostAliases": [{"hostnames": [host], "ip": address} for host, address in hosts],
+    }
+    # With no network, a lookup that is dropped on its way out would hang, where one to loopback fails.
+    if servers := list(spec.dns) or (["127.0.0.1"] if spec.network == "none" else []):
+        pod |= {"dnsPolicy": "None", "dnsConfig": {"nameservers": servers}}
+    if node:
+        there = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
+        required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [there]}}
+        pod["affinity"] = {"nodeAffinity": required}
+    return pod
+
+
+def secret(pod: Json, env: Mapping[str, str]) -> Json:
+    """Its keys are numbers, since not every variable's name is a valid one."""
+    values = (b64encode(value.encode(errors="replace")).decode() for value in env.values())
+    return {
+        "metadata": {"name": pod["metadata"]["name"], "ownerReferences": owned_by(pod)},
+        "immutable": True,
+        "data": {str(number): value for number, value in enumerate(values)},
+    }
+
+
+def volume_claim(name: str, labels: Mapping[str, str], size: int, storage_class: str | None) -> Json:
+    return {
+        "metadata": {"name": name, "labels": selectable(labels), "annotations": dict(labels)},
+        "spec": {
+            "accessModes": ["ReadWriteOnce"],
+            "storageClassName": storage_class,
+            "resources": {"requests": {"storage": str(size)}},
+        },
+    }

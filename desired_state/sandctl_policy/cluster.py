@@ -1,0 +1,63 @@
+"""Settings that a Pod can't honour. Each is an error, since dropping one could widen access or lose files."""
+
+import re
+from collections.abc import Iterator
+
+from sandctl_policy.errors import Fault
+from sandctl_policy.policy import Agent, Policy
+from sandctl_policy.tree import Node, Source, Unresolved
+
+_NO_HOST = "a Pod can't mount this machine's files"
+_RESTRICTED = "Pod Security `restricted` forbids it"
+_NEVER = {
+    "workspaceRoot": "storage is a volume there; use controller.kubernetes.storageClass",
+    "docker.binds": f"{_NO_HOST}; build them into the image, or use `sandctl cp`",
+    "browser.binds": f"{_NO_HOST}; build them into the image",
+    "docker.seccompProfile": "a Pod gets its runtime's default profile; remove this",
+    "docker.pidsLimit": "each node sets that, as podPidsLimit; remove this",
+    "docker.memorySwap": "each node sets that; remove this",
+    "docker.ulimits": "a Pod has none of its own; remove this",
+}
+_MOST_SERVERS = 3
+
+
+def cluster_faults(policy: Policy) -> list[Fault]:
+    if not policy.on_cluster:
+        return []
+    found = [fault for agent in policy.agents.values() if agent.sandboxed for fault in _of_agent(agent)]
+    if policy.controller["sockets"] == "mount":
+        found.append(Fault(policy.controller.source("sockets"), f"{_NO_HOST}; use auto"))
+    return [Fault(f.source, f"can't apply on Kubernetes: {f.message}") for f in dict.fromkeys(found)]
+
+
+def _of_agent(agent: Agent) -> Iterator[Fault]:
+    settings, user = agent.settings, agent.settings["docker.user"]
+    unfit = {key: why for key, why in _NEVER.items() if settings[key] and _source(agent, key) != Source()}
+    if settings["workspaceAccess"] != "none":
+        unfit["workspaceAccess"] = f"{_NO_HOST}; use none, and `sandctl cp` or an initCommand"
+    if user and not re.fullmatch(r"[1-9]\d*(:\d+)?", user):
+        unfit["docker.user"] = "a Pod runs as a number other than 0; use one such as 1000:1000"
+    if "ALL" not in settings["docker.capDrop"]:
+        unfit["docker.capDrop"] = f"{_RESTRICTED}; use [ALL]"
+    if settings["docker.apparmorProfile"] == "unconfined":
+        unfit["docker.apparmorProfile"] = f"{_RESTRICTED}; remove this"
+    if len(settings["docker.dns"]) > _MOST_SERVERS:
+        unfit["docker.dns"] = f"a Pod takes {_MOST_SERVERS} servers at most"
+    if any(entry.endswith(":host-gateway") for entry in settings["docker.extraHosts"]):
+        unfit["docker.extraHosts"] = "there is no host-gateway; give an address"
+    for key in ("docker.network", "browser.network"):
+        if settings[key] not in (None, "none", "bridge"):
+            unfit[key] = "use none, or bridge for the cluster's own network"
+    options = (option for entry in settings["docker.tmpfs"] for option in entry.partition(":")[2].split(","))
+    if odd := next((option for option in options if not re.fullmatch(r"|rw|exec|size=\d+", option)), None):
+        unfit["docker.tmpfs"] = f"a Pod's takes only a size in bytes, not {odd}"
+    for key, why in unfit.items():
+        if not isinstance(settings[key], Unresolved):
+            yield Fault(_source(agent, key), why)
+
+
+def _source(agent: Agent, key: str) -> Source:
+    """Of a list that merges with the defaults', its first entry's: an agent's own may be empty."""
+    node = agent.settings.nodes[key]
+    entries: list[Node] = node.value if isinstance(node.value, list) and key.endswith("binds") else []
+    return entries[0].source if entries else node.source

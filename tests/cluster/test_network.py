@@ -1,0 +1,100 @@
+"""`network: none` must hold, or nothing runs."""
+
+import threading
+from contextlib import contextmanager
+
+from support import cluster
+from support.world import until
+
+STRICT = {"kubernetes": {"allowUnenforcedNetworkPolicy": False}}
+POLICIES = "networkpolicies"
+
+
+@contextmanager
+def enforcing(namespace):
+    """Stands in for a network plugin: the node drops all that comes from a Pod that a deny-all policy selects."""
+    stop, cut_off = threading.Event(), set()
+
+    def run():
+        while not stop.wait(0.2):
+            for policy in (p["spec"] for p in namespace.admin.all(POLICIES) if not p["spec"].get("egress")):
+                selector = ",".join(map("=".join, policy["podSelector"]["matchLabels"].items()))
+                addresses = {pod["status"].get("podIP") for pod in namespace.admin.all("pods", selector)}
+                for address in addresses - cut_off - {None}:
+                    cluster.on_node("ip", "rule", "add", "from", address, "blackhole")
+                    cut_off.add(address)
+
+    (thread := threading.Thread(target=run)).start()
+    try:
+        yield cut_off
+    finally:
+        stop.set()
+        thread.join()
+        for address in cut_off:
+            cluster.on_node("ip", "rule", "del", "from", address, "blackhole")
+
+
+def errors(world):
+    return {action.get("error") for action in world.reconcile()}
+
+
+def test_a_cluster_that_does_not_enforce_the_policy_is_refused(world, own_cluster):
+    world.write({"a": {}, "b": {}}, controller=STRICT)
+    (error,) = errors(world)
+    assert "does not enforce it" in error
+    assert "allowUnenforcedNetworkPolicy" in error
+    until(lambda: not world.outside.names("pods") and world.outside.names(POLICIES) == ["sandctl-test"])
+    assert world.outside.names("persistentvolumeclaims") == []
+    assert world.apply(controller=STRICT, docker={"network": "bridge"}) == ["create agent:main"]
+    assert "sandctl.network" not in world.outside.pod(world.current())["metadata"]["labels"]
+
+
+def test_a_cluster_that_enforces_it_is_tried_once(world, own_cluster, real):
+    with enforcing(world.outside) as cut_off:
+        image = cluster.load(real, real.busybox)
+        assert world.apply({"a": {}}, controller=STRICT, docker={"image": image}) == ["create agent:a"]
+        assert world.apply({"a": {}, "b": {}}, controller=STRICT, docker={"image": image}) == [
+            "create agent:b"
+        ]
+        addresses = {world.outside.pod(container)["status"]["podIP"] for container in world.containers()}
+        until(lambda: addresses <= cut_off)
+        assert len(cut_off) == 3
+
+
+def test_another_policy_that_opens_a_hole_is_named(world):
+    def allow(name, selector):
+        spec = {"podSelector": selector, "egress": [{"ports": [{"port": 53}]}]}
+        world.outside.make(
+            {
+                "apiVersion": "networking.k8s.io/v1",
+                "kind": "NetworkPolicy",
+                "metadata": {"name": name},
+                "spec": spec,
+            }
+        )
+
+    allow("a-careful", {"matchExpressions": [{"key": "sandctl.network", "operator": "DoesNotExist"}]})
+    allow("b-others", {"matchLabels": {"app": "web"}})
+    allow("c-everyone", {})
+    world.write(controller=STRICT)
+    (error,) = errors(world)
+    assert ("NetworkPolicy c-everyone gives a network" in error, world.outside.names("pods")) == (True, [])
+
+
+def test_a_policy_that_was_deleted_or_opened_is_put_back(world):
+    world.apply()
+    admin, path = world.outside.admin, f"{POLICIES}/sandctl-test"
+    before = admin.call("GET", path)["spec"]
+    assert (before["policyTypes"], "egress" in before, "ingress" in before) == (
+        ["Ingress", "Egress"],
+        False,
+        False,
+    )
+    assert (
+        before["podSelector"]["matchLabels"].items()
+        <= world.outside.pod(world.current())["metadata"]["labels"].items()
+    )
+    for harm in (("DELETE", path), ("PATCH", path, {"spec": {"egress": [{}]}})):
+        admin.call(*harm)
+        world.settle()
+        assert admin.call("GET", path)["spec"] == before
