@@ -39,7 +39,7 @@ def measure(results: Results) -> None:
         # As an agent's commands come: the stream is tried first, and the processor has gone idle.
         theirs = median_ms(lambda: container.exec_run(ECHO), 10, pause=1.1)
         results.add(
-            "The same, after a second's silence",
+            "A trivial command after a second's silence",
             median_ms(echo, 10, pause=1.1),
             "ms",
             "docker-py exec_run",

@@ -1,6 +1,18 @@
 """Text from files, engines and sandboxes, made safe for a terminal."""
 
+from collections.abc import Mapping
+
 
 def printable(text: str) -> str:
     """Control characters and direction overrides are shown as escapes; line breaks stay."""
     return "".join(c if c.isprintable() or c == "\n" else " " if c == "\t" else ascii(c)[1:-1] for c in text)
+
+
+def sentence(event: str, fields: Mapping[str, object]) -> str:
+    """A report as one line: its details in brackets, and then its cause."""
+    details = "; ".join(f"{name}: {value}" for name, value in fields.items() if name != "error")
+    return (
+        event
+        + (f" ({details})" if details else "")
+        + (f": {cause}" if (cause := fields.get("error")) else "")
+    )

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from sandctl_policy.identity import is_browser, owner_of, spare_agent
-from sandctl_policy.spec import Fields
+from sandctl_policy.spec import UNFENCED, Fields
 from sandctl_policy.targets import ACCESS_ORDER
 from sandctl_policy.tree import Unresolved
 from sandctl_policy.units import format_duration, format_size
@@ -79,7 +79,7 @@ _RULES: dict[str, Rule] = {
     "tools.allow": _grant,
     "tools.deny": _restriction,
     "egress.allow": _grant,
-    "controller.kubernetes.allowUnenforcedNetworkPolicy": _ranked({False: 0}, 1),
+    UNFENCED: _ranked({False: 0, None: 0}, 1),
     "docker.apparmorProfile": _ranked({None: 1, "unconfined": 2}, 0),
     "docker.binds": lambda old, new: "revokes" if new is None or (old and new.endswith(":ro")) else "widens",
     "docker.capDrop": _restriction,

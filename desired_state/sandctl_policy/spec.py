@@ -17,6 +17,7 @@ AGENT_WORKSPACE = "/agent"
 BROWSER_PROGRAM = ("python3", "-I", "-S", f"{SOCKETS}/browser.py")
 PROXY_PORT = 13128
 BROWSER_PORTS = ("browser.cdpPort", "browser.vncPort", "browser.noVncPort")
+UNFENCED = "controller.kubernetes.allowUnenforcedNetworkPolicy"
 HASH_VERSION = "v1"
 STAND_IN_USER = "1000:1000"
 # Anyone could publish under such a name, so it is never pulled.
@@ -103,6 +104,8 @@ class ContainerSpec:
     browser: BrowserSpec | None = None
     tunnelled: bool = False
     """Its sockets come over the channel, not by a mount."""
+    unfenced: bool = False
+    """It may run where `network: none` is not enforced. Taking that back is a revocation."""
 
     @classmethod
     def of(
@@ -184,6 +187,7 @@ class ContainerSpec:
             **{f"docker.env.{name}": digest(salt, f"{name}={value}") for name, value in self.env.items()},
             **{f"docker.ulimits.{name}": limit for name, limit in self.ulimits.items()},
             "controller.sockets": "tunnel" if self.tunnelled else None,
+            UNFENCED: (self.unfenced and self.network == "none") or None,
             **(self.browser.fields() if self.browser else {}),
         }
         return {name: value for name, value in fields.items() if value is not None and value != []}

@@ -57,7 +57,12 @@ class Target:
         return Target(
             self.agents,
             settings,
-            replace(spec, browser=BrowserSpec.of(settings), tunnelled=self.spec.tunnelled),
+            replace(
+                spec,
+                browser=BrowserSpec.of(settings),
+                tunnelled=self.spec.tunnelled,
+                unfenced=self.spec.unfenced,
+            ),
             (),
         )
 
@@ -186,10 +191,13 @@ class Targets:
         tunnelled = sockets == "tunnel" or (
             sockets == "auto" and (spec.runtime or "").startswith(("runsc", "gvisor"))
         )
+        unfenced = (
+            self.policy.on_cluster and self.policy.controller["kubernetes.allowUnenforcedNetworkPolicy"]
+        )
         return Target(
             agents,
             settings,
-            replace(spec, tunnelled=tunnelled),
+            replace(spec, tunnelled=tunnelled, unfenced=unfenced),
             (
                 *(
                     tool

@@ -25,17 +25,17 @@ apt_install() (
 )
 
 install_project() {
-  local python=${PYTHON:-python3} stamp=$VENV/.installed
+  local python=${PYTHON:-python3} stamp=$VENV/.installed lock=$ROOT/requirements-dev.txt
   if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
     say "sandctl needs Python 3.11 or later. Install it, or set PYTHON to its path."
     return 1
   fi
-  if ! cmp -s "$ROOT/pyproject.toml" "$stamp"; then
+  if ! cat "$ROOT/pyproject.toml" "$lock" | cmp -s - "$stamp"; then
     say "Installing sandctl into $VENV."
     if ! "$python" -c 'import ensurepip' 2>/dev/null && can_install; then apt_install python3-venv; fi
     "$python" -m venv "$VENV"
-    "$VENV/bin/pip" install -qq -e "${ROOT}[dev]"
-    cp "$ROOT/pyproject.toml" "$stamp"
+    "$VENV/bin/pip" install -qq --constraint "$lock" --editable "${ROOT}[dev]"
+    cat "$ROOT/pyproject.toml" "$lock" >"$stamp"
   fi
   PATH=$VENV/bin:$PATH:/usr/sbin
 }
@@ -74,7 +74,7 @@ find_engine() {
 # Podman and gVisor, for the tests. Podman runs privately, and its containers get no network.
 find_other_engines() {
   can_install || return 0
-  command -v runsc >/dev/null || apt_install runsc
+  command -v runsc >/dev/null || apt_install runsc || say "There is no gVisor to install."
   [ -z "${PODMAN_HOST:-}" ] || return 0
   { command -v podman && command -v catatonit; } >/dev/null || apt_install podman catatonit
   local folder=$ENGINE_DIR/podman

@@ -4,7 +4,7 @@ import threading
 from contextlib import contextmanager
 
 from support import cluster
-from support.world import until
+from support.world import changed, until
 
 STRICT = {"kubernetes": {"allowUnenforcedNetworkPolicy": False}}
 POLICIES = "networkpolicies"
@@ -47,6 +47,14 @@ def test_a_cluster_that_does_not_enforce_the_policy_is_refused(world, own_cluste
     assert world.outside.names("persistentvolumeclaims") == []
     assert world.apply(controller=STRICT, docker={"network": "bridge"}) == ["create agent:main"]
     assert "sandctl.network" not in world.outside.pod(world.current())["metadata"]["labels"]
+
+
+def test_taking_the_allowance_back_ends_the_pods_that_needed_it(world, own_cluster):
+    world.apply()
+    world.write(controller=STRICT)
+    assert list(changed(world.plan()[0]).values()) == ["revokes"]
+    assert ("does not enforce it" in errors(world).pop(), world.ids()) == (True, [])
+    assert len(world.outside.names("persistentvolumeclaims")) == 1
 
 
 def test_a_cluster_that_enforces_it_is_tried_once(world, own_cluster, real):

@@ -25,7 +25,8 @@ class Bench:
             "mode": "all",
             "docker": {"image": world.outside.base, "user": "1000:1000", "env": {"GIVEN": "at create"}},
         }
-        spec = Targets(load_policy({"agents": {"defaults": {"sandbox": sandbox}}})).get("agent:main").spec
+        document = {"controller": world.controller_keys, "agents": {"defaults": {"sandbox": sandbox}}}
+        spec = Targets(load_policy(document)).get("agent:main").spec
         world.folder.chmod(0o777)
         name = f"sandctl-contract-{secrets.token_hex(6)}"
         source, volume = ("workspace", name) if self.engine.volumes else (str(world.folder), None)

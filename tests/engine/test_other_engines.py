@@ -58,8 +58,10 @@ def test_edits_kills_and_stops_lose_no_work_and_no_file(flow):
         box.write_file("go", b"")
         assert next(running).data == b"done\n"
     until(lambda: len(world.containers()) == 1)
+    before = world.ids()
     write(memory="1g", env={"V": "new"})
-    until(lambda: world.cli("plan", "--exit-code").code == 0)
+    # Neither can change a limit in place.
+    until(lambda: world.ids() != before and world.cli("plan", "--exit-code").code == 0)
     assert world.memory() == 1024
     world.outside.kill(world.current().id)
     until(world.running)

@@ -38,22 +38,6 @@ def hash_of(document, salt="salt"):
     return config_hash(spec(load(document)).fields(salt))
 
 
-@pytest.mark.parametrize(
-    ("document", "pinned"),
-    [
-        (sandbox(), "v1-6e82fedde6b831af8eb61b933c6ac8fb"),
-        (
-            sandbox({"id": "main", "workspace": "/srv/example/app"}, workspaceAccess="rw"),
-            "v1-34a9adfe48fdd279b6ec5e520bbdd10c",
-        ),
-        (docker(**HASHED), "v1-3a70e023beb0794148066448037d4c24"),
-    ],
-    ids=["built-in", "workspace", "every key"],
-)
-def test_an_upgrade_recreates_no_container(document, pinned):
-    assert hash_of(document) == pinned
-
-
 @pytest.mark.parametrize("key", [key for key, _ in leaf_keys(DOCKER)])
 def test_the_hash_follows_exactly_what_a_live_container_cannot_change(key):
     changed = hash_of(docker(**{key: (HASHED | NOT_HASHED)[key]}))

@@ -18,7 +18,7 @@ from sandctl.ledger.locks import Lock
 from sandctl.reconcile.recipes import recipes
 from sandctl_policy.load import load_policy
 from support.fake_engine import FakeEngine
-from support.world import World
+from support.world import World, until
 
 # Read before any test hides the user's environment.
 ADDRESS = DockerEngine().address
@@ -108,8 +108,14 @@ class Real:
         self.api.tag(image, *tag.rsplit(":", 1))
 
     def kill(self, container_id):
+        def run():
+            state = self.api.inspect_container(container_id)["State"]
+            return state["Running"], state["StartedAt"]
+
+        # Not the engine's own wait, which would go on for ever where a watcher has already started it again.
+        before = run()
         self.api.kill(container_id)
-        self.api.wait(container_id)
+        until(lambda: run() != before)
 
     def pause(self, container_id):
         self.api.pause(container_id)
@@ -179,6 +185,7 @@ def _world(request, kind, project, monkeypatch):
     else:
         fake = FakeEngine()
         monkeypatch.setattr("sandctl.engine.connect", lambda *settings: fake)
+        monkeypatch.setattr("sandctl.engine.local", lambda: fake)
         world = World(project, fake, fake)
     yield world
     world.clean()

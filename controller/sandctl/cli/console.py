@@ -9,7 +9,7 @@ from typing import Any
 import typer
 
 from sandctl.errors import describe
-from sandctl.text import printable
+from sandctl.text import printable, sentence
 from sandctl_policy.errors import PolicyError
 
 _PROGRESS_EVERY = 2.0
@@ -87,13 +87,9 @@ class ConsoleReporter:
         self._tell("error", "red", event, fields)
 
     def _tell(self, label: str, colour: str, event: str, fields: dict[str, Any]) -> None:
-        cause = fields.pop("error", None)
-        details = "; ".join(f"{name}: {value}" for name, value in fields.items())
         with self._lock:
             self._clear()
-            tell(
-                label, colour, event + (f" ({details})" if details else "") + (f": {cause}" if cause else "")
-            )
+            tell(label, colour, sentence(event, fields))
 
     def progress(self, subject: str, text: str | None) -> None:
         with self._lock:

@@ -11,6 +11,7 @@ from sandctl.cli import options
 from sandctl.cli.console import emit, out, say, styled
 from sandctl.cli.opening import open_existing
 from sandctl.ledger.events import Event
+from sandctl_policy.identity import is_browser, owner_of
 
 _POLL = 0.2
 _COLOURS = {"done": "green", "ok": "green", "refused": "yellow", "cancelled": "yellow"}
@@ -70,7 +71,7 @@ def _show(event: Event) -> None:
     out(
         styled(time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event.at)), dim=True, width=21),
         styled(event.kind, width=8),
-        styled(f"{event.sandbox or '-'}  ", width=22),
+        styled(f"{owner_of(event.sandbox) or '-'}{' (browser)' * is_browser(event.sandbox)}  ", width=22),
         # A sandbox chooses the name that it asks for, and must not forge a line with it.
         styled(event.name.replace("\n", "\\n") + "  ", width=22),
         styled(event.outcome, _COLOURS.get(event.outcome, "red"), width=11),

@@ -70,8 +70,9 @@ class Slots:
 
     def require_at(self, place: str | None) -> bool:
         """Raises where the storage is elsewhere, since sandboxes would start empty. False where it is yet to be there."""
-        known = (read_json(self._place) or {}).get("address")
-        if known != place and self.in_use:
+        # In this order, since the place is written before the first claim.
+        in_use, known = self.in_use, (read_json(self._place) or {}).get("address")
+        if known != place and in_use:
             there, here = (f"at {address}" if address else "on this machine" for address in (known, place))
             moved = f" If that cluster only has a new address, correct it in {self._place}." * bool(
                 known and place

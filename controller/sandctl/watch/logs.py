@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import structlog
 
-from sandctl.text import printable
+from sandctl.text import printable, sentence
 
 _PROGRESS_EVERY = 2.0
 
@@ -41,7 +41,7 @@ class LogReporter:
             ]
         else:
             sink = logging.getLogger("sandctl")
-            steps = [_made_printable, structlog.processors.KeyValueRenderer(key_order=["event"])]
+            steps = [_made_printable, lambda logger, method, fields: sentence(fields.pop("event"), fields)]
         self._log = structlog.wrap_logger(sink, steps, structlog.BoundLogger, dict).bind()
         self._last_progress: dict[str, float] = {}
 

@@ -131,7 +131,7 @@ class KubernetesEngine:
         # The volume attaches to one node at a time.
         node = next((pod["spec"].get("nodeName") for pod, other in others if other.status != "stopped"), None)
         try:
-            self._admit(request, labels, settings)
+            self._admit(request, labels)
             claim = request.volume and self.volumes.provide(request.volume, request.labels, settings)
             body = manifests.sandbox_pod(
                 name, spec, list(request.mounts), claim, node, settings["kubernetes.reserve"]
@@ -150,9 +150,9 @@ class KubernetesEngine:
         assert container is not None
         return container
 
-    def _admit(self, request: Request, labels: dict[str, str], settings: Settings) -> None:
+    def _admit(self, request: Request, labels: dict[str, str]) -> None:
         found = self._fence.put_up()
-        if request.spec.network == "none" and not settings["kubernetes.allowUnenforcedNetworkPolicy"]:
+        if request.spec.network == "none" and not request.spec.unfenced:
             bare = manifests.bare_pod(request.spec, 0)
             bare["containers"][0]["resources"] = manifests.SMALL
             self._fence.require_tight(

@@ -9,8 +9,8 @@ from sandctl.engine.kubernetes import manifests
 from sandctl.engine.kubernetes.client import Client, Json
 from sandctl.engine.protocol import INSTANCE, Owner
 from sandctl.errors import EngineError, Refused
+from sandctl_policy.spec import UNFENCED
 
-OVERRIDE = "controller.kubernetes.allowUnenforcedNetworkPolicy"
 _PROVEN_AT = "sandctl.enforced-at"
 _PROOF_LASTS = 86400
 _REFUSAL_LASTS = 60.0
@@ -53,7 +53,7 @@ class Fence:
             if (spec.get("ingress") or spec.get("egress")) and _selects(spec["podSelector"], labels):
                 raise EngineError(
                     f"the NetworkPolicy {other['metadata']['name']} gives a network to sandboxes that must have none; "
-                    f"make it pass over Pods labelled {manifests.NETWORK}, or set {OVERRIDE}: true"
+                    f"make it pass over Pods labelled {manifests.NETWORK}, or set {UNFENCED}: true"
                 )
         if _is_proven(found):
             return
@@ -68,7 +68,7 @@ class Fence:
                 self._refused_until = time.monotonic() + _REFUSAL_LASTS
         raise EngineError(
             "this cluster accepts a NetworkPolicy and does not enforce it, so `network: none` would not hold; "
-            f"install a network plugin that does, or set {OVERRIDE}: true"
+            f"install a network plugin that does, or set {UNFENCED}: true"
         )
 
 

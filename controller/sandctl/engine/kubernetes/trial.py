@@ -12,9 +12,9 @@ from secrets import token_hex
 from sandctl.engine.capture import capture
 from sandctl.engine.kubernetes import manifests, pods
 from sandctl.engine.kubernetes.client import Client, Json
-from sandctl.engine.kubernetes.fence import OVERRIDE
 from sandctl.engine.protocol import INSTANCE, Engine
 from sandctl.errors import EngineError
+from sandctl_policy.spec import UNFENCED
 
 _PAIR, _OPEN = "sandctl.trial", "sandctl.trial-open"
 _PORT = 8765
@@ -81,7 +81,7 @@ def is_enforced(engine: Engine, client: Client, bare: Json, fenced: dict[str, st
 
 def _undecided(why: str) -> EngineError:
     return EngineError(
-        f"can't tell whether this cluster enforces NetworkPolicy ({why}); correct that, or set {OVERRIDE}: true"
+        f"can't tell whether this cluster enforces NetworkPolicy ({why}); correct that, or set {UNFENCED}: true"
     )
 
 

@@ -1,0 +1,34 @@
+"""Draws the ratios in a file that `run.py --json` wrote: `chart.py results.json docs/performance.svg`."""
+
+import json
+import sys
+from pathlib import Path
+
+from matplotlib import pyplot
+
+# These compare sandctl with itself, or with doing without a sandbox.
+NOT_PEERS = ("planning", "importing", "direct")
+
+
+def main(results: str, picture: str) -> None:
+    rows = json.loads(Path(results).read_text())["results"]
+    rows = [row for row in reversed(rows) if "ratio" in row and not row["peer"].startswith(NOT_PEERS)]
+    ratios = [row["theirs"] / row["sandctl"] for row in rows]
+    pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "sandctl", "font.size": 9})
+    figure, axes = pyplot.subplots(figsize=(10, 0.28 * len(rows) + 0.7), layout="constrained")
+    bars = axes.barh(
+        [f"{row['work'].replace('`', '')}, beside {row['peer']}" for row in rows],
+        [ratio - 1 for ratio in ratios],
+        left=1,
+        color=["#2b7bba" if ratio >= 1 else "#d9822b" for ratio in ratios],
+    )
+    axes.bar_label(bars, [f"{ratio:.0f}x" if ratio >= 10 else f"{ratio:.2g}x" for ratio in ratios], padding=3)
+    axes.set(xscale="log", xlim=(0.15, 300), xlabel="The peer's time over sandctl's")
+    axes.set_xticks([1, 10, 100], ["1x", "10x", "100x"])
+    axes.margins(y=0.01)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(picture, metadata={"Date": None})
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
