@@ -22,7 +22,7 @@ GUARDS = [
     ("serving under an old revision", "api/routing.py", "revision != route.serving.applied.revision", "revision < 0", "faults/test_guards.py"),
     ("serving before set-up", "reconcile/launch.py", "if spec.setup:", "if False:", "faults/test_histories.py"),
     ("keeping an abandoned successor", "reconcile/decide.py", "for seen in self._found.pending:", "for seen in ():", "faults/test_crashes.py"),
-    ("a revocation outliving its deadline", "reconcile/decide.py", "if overdue or not seen.busy or retirement.revoked:", "if not seen.busy:", "faults/test_histories.py"),
+    ("a revocation outliving its deadline", "reconcile/retiring.py", "if overdue or not seen.busy or retirement.revoked:", "if not seen.busy:", "faults/test_histories.py"),
     ("pruning for a lost ledger", "reconcile/desired.py", "if found.record else found.containers):\n            return Want(None", "if found.record else False):\n            return Want(None", "faults/test_mishaps.py"),
     ("purging storage early", "reconcile/retention.py", "if now <= shelved.since + keep:", "if False:", "faults/test_mishaps.py"),
     ("purging storage in use", "reconcile/decide.py", 'if self._want.goal != "running":\n            expire', "if True:\n            expire", "faults/test_guards.py"),
@@ -37,6 +37,7 @@ GUARDS = [
     ("calling a tool that is not allowed", "ipc/tools/toolbox.py", "or found is None or not found.allowed:", "or found is None:", "sockets/test_tools.py"),
     ("reaching a private address", "ipc/proxy.py", "in found if target.egress.allows_address(address, port)]", "in found]", "sockets/test_egress.py"),
     ("a copy following a link", "channel/unpack.py", "os.O_DIRECTORY | os.O_NOFOLLOW", "os.O_DIRECTORY", "channel"),
+    ("moving an instance away from its files", "ledger/slots.py", "if known != place and in_use:", "if False:", "faults/test_guards.py"),
 ]  # fmt: skip
 
 

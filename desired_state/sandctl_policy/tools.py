@@ -51,11 +51,6 @@ class ToolPolicy:
     def denial(self, tool: str) -> tuple[str, Source] | None:
         return first_match(self.deny.rules, tool) or first_match(self.outer_deny, tool)
 
-    def allows(self, tool: str) -> bool:
-        return not self.denial(tool) and (
-            not self.allow.rules or first_match(self.allow.rules, tool) is not None
-        )
-
 
 def tool_name(text: str) -> str:
     name = text.strip().lower()

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from policy.writing import sandbox, write
-from sandctl_policy.consistency import advice
+from sandctl_policy.advice import advice
 from sandctl_policy.diff import diff
 from sandctl_policy.errors import PolicyError
 from sandctl_policy.explain import explain

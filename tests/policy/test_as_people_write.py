@@ -6,7 +6,7 @@ import os
 import pytest
 
 from policy.writing import docker, fault, load, sandbox, sandbox_yaml, setting
-from sandctl_policy.consistency import advice
+from sandctl_policy.advice import advice
 from sandctl_policy.errors import PolicyError
 from sandctl_policy.load import load_policy
 from sandctl_policy.units import format_age, format_duration, format_size, parse_duration, parse_size

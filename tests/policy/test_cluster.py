@@ -5,7 +5,7 @@ from functools import reduce
 import pytest
 
 from policy.writing import SANDBOX, agent, fault, load, sandbox
-from sandctl_policy.consistency import advice
+from sandctl_policy.advice import advice
 
 CLUSTER = {"controller": {"backend": "kubernetes"}}
 UNFIT = [

@@ -3,7 +3,7 @@ import os
 import pytest
 
 from policy.writing import SANDBOX, agent, docker, fault, faults, load, sandbox, sandbox_yaml, tools, write
-from sandctl_policy.consistency import advice
+from sandctl_policy.advice import advice
 
 
 def test_every_fault_is_reported_at_once_in_the_order_of_the_file():

@@ -2,8 +2,8 @@
 
 import pytest
 
-from policy.writing import SANDBOX, agent, docker, fault, load, sandbox, setting, spec, tools
-from sandctl_policy.consistency import advice
+from policy.writing import SANDBOX, agent, allows, docker, fault, load, sandbox, setting, spec, tools
+from sandctl_policy.advice import advice
 from sandctl_policy.explain import explain
 from sandctl_policy.targets import Targets
 
@@ -67,7 +67,7 @@ def test_a_lived_in_openclaw_file_loads_unchanged():
     assert list(Targets(policy).declared) == ["agent:main", "agent:family-chat"]
     assert spec(policy).image == "example.org/box:2"
     assert spec(policy).env == {"_JAVA_OPTIONS": "-Xmx1g"}
-    assert not policy.agents["family-chat"].tools.allows("exec")
+    assert not allows(policy.agents["family-chat"], "exec")
     assert not advice(policy)
 
 

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from policy.writing import SANDBOX, agent, load, sandbox, sandbox_yaml, setting, spec, tools, write
+from policy.writing import SANDBOX, agent, allows, load, sandbox, sandbox_yaml, setting, spec, tools, write
 from sandctl_policy.explain import explain
 from sandctl_policy.policy import Policy
 from sandctl_policy.spec import Limits, Mount
@@ -62,7 +62,7 @@ def test_under_shared_scope_an_agent_keeps_its_mode_access_and_tools_but_not_its
     policy = load(sandbox(own | tools(deny=["exec"]), scope="shared"))
     keys = ("mode", "workspaceAccess", "docker.cpus", "prune.idleHours")
     assert [setting(policy, key) for key in keys] == ["non-main", "ro", 1, 24]
-    assert not policy.default_agent.tools.allows("exec")
+    assert not allows(policy.default_agent, "exec")
 
 
 def test_a_shared_sandbox_gets_the_narrowest_access_to_the_default_agents_workspace(project):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from sandctl_policy.access import verdict
 from sandctl_policy.errors import PolicyError
 from sandctl_policy.load import load_policy
 from sandctl_policy.targets import Targets
@@ -58,6 +59,10 @@ def tools(**lists):
 def sandbox_yaml(*lines):
     """YAML text in which the first of `lines` is line 4."""
     return "agents:\n  defaults:\n    sandbox:\n" + "".join(f"      {line}\n" for line in lines)
+
+
+def allows(agent, tool):
+    return verdict([agent], tool, "built-in").allowed
 
 
 def setting(policy, key, name=None):

@@ -1,5 +1,6 @@
 """What a release promises. An entry may be added to surface.json, with WRITE_SURFACE=1; none may change or go."""
 
+import ast
 import dataclasses
 import inspect
 import json
@@ -23,6 +24,8 @@ from support.world import until
 PINNED = Path(__file__).with_name("surface.json")
 CONSTRUCTED = ("SandboxManager", "AsyncSandboxManager", "Caller")
 PROTOCOLS = r"__a?(enter|exit|iter|next)__"
+# Their fields are policy keys, or whichever states there are to count.
+BY_VALUE = ("explain.settings", "status.sandboxes", "status.browsers", "status.sockets")
 SAMPLES = {
     "defaults": {},
     "project": {
@@ -53,7 +56,7 @@ SAMPLES = {
 
 def signature(function):
     bare = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
-    return "async " * inspect.iscoroutinefunction(function) + str(inspect.Signature(bare))
+    return str(inspect.Signature(bare)) + ", awaited" * inspect.iscoroutinefunction(function)
 
 
 def python():
@@ -74,11 +77,10 @@ def python():
                 yield f"{name}.{member}" + (signature(value) if inspect.isfunction(value) else "")
         if dataclasses.is_dataclass(kind):
             yield from (f"{name}.{field.name}" for field in dataclasses.fields(kind))
-        for base in own:
-            yield from (
-                f"{name}.{set_there}"
-                for set_there in re.findall(r"self\.([a-z]\w*)(?:: [^=\n]+)? = ", inspect.getsource(base))
-            )
+        for node in (node for base in own for node in ast.walk(ast.parse(inspect.getsource(base)))):
+            is_set = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
+            if is_set and ast.unparse(node.value) == "self" and not node.attr.startswith("_"):
+                yield f"{name}.{node.attr}"
 
 
 def flags(command=None, name="sandctl"):
@@ -119,8 +121,7 @@ def fields(value, path):
     yield path
     if isinstance(value, dict):
         for name, inner in value.items():
-            # Those under `settings` are policy keys, which are pinned as such.
-            yield from fields(inner, f"{path}.{'*' if path.endswith('.settings') else name}")
+            yield from fields(inner, f"{path}.{'*' if path in BY_VALUE else name}")
     elif isinstance(value, list):
         for inner in value:
             yield from fields(inner, f"{path}[]")

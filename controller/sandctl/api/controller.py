@@ -16,10 +16,10 @@ from sandctl.ipc.control import ask_watcher, watcher_status
 from sandctl.ledger.state import State
 from sandctl.reconcile import one_shot
 from sandctl.reconcile.context import Clock
-from sandctl.reconcile.folders import place_of
 from sandctl.reconcile.listing import SandboxInfo, sandboxes
 from sandctl.reconcile.reconciler import Reconciler, Survey
 from sandctl.reconcile.source import Location, PolicySource, require_same_engine
+from sandctl.reconcile.storage import place_of
 from sandctl.reporting import Reporter
 from sandctl_policy.errors import PolicyError, SandctlError
 from sandctl_policy.identity import browser_key, is_browser

@@ -10,6 +10,7 @@ from contextlib import closing
 
 from sandctl.api import arguments, cancellation
 from sandctl.api.arguments import Path
+from sandctl.api.chunks import CHUNK, chunks_of
 from sandctl.api.execution import Execution, Invocation
 from sandctl.api.files import describe
 from sandctl.api.output import collect
@@ -68,7 +69,7 @@ def copy_to(router: Router, key: str, source: Path, destination: Path) -> None:
                 with open(os.open(real, os.O_RDONLY | os.O_NOFOLLOW), "rb") as file:
                     lease.transport.write_file(
                         target,
-                        cancellation.checked(arguments.chunks_of(file)),
+                        cancellation.checked(chunks_of(file)),
                         None if found else mode & 0o777,
                     )
                 return
@@ -159,6 +160,6 @@ def _tree_from(router: Router, lease: Lease, path: str, target: str, most: int) 
         # To its end, since only the exit code tells whether the archive is whole.
         trailing = 0
         for chunk in chunks:
-            if (trailing := trailing + len(chunk)) > 16 * arguments.CHUNK:
+            if (trailing := trailing + len(chunk)) > 16 * CHUNK:
                 raise ProtocolError("the sandbox went on after the end of its archive")
     return skipped

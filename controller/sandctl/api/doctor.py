@@ -18,7 +18,7 @@ from sandctl.reconcile import manual
 from sandctl.reconcile.recipes import recipe_for
 from sandctl.reconcile.source import Location, PolicySource
 from sandctl.reporting import Reporter
-from sandctl_policy.consistency import advice
+from sandctl_policy.advice import advice
 from sandctl_policy.errors import PolicyError, SandctlError
 from sandctl_policy.load import Loader
 from sandctl_policy.policy import Policy

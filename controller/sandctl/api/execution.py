@@ -8,6 +8,7 @@ from typing import Any
 
 from sandctl.api import arguments, cancellation
 from sandctl.api.arguments import CommandLine, Data, Path
+from sandctl.api.chunks import chunks_of
 from sandctl.api.routing import Lease, Router
 from sandctl.channel.transport import Command, Running
 from sandctl.errors import OutcomeUnknown, WorkInterrupted
@@ -45,7 +46,7 @@ class Invocation:
             arguments.path_text("." if cwd is None else cwd),
             arguments.env_of(env),
             arguments.seconds_of(timeout),
-            None if stdin is None else arguments.chunks_of(stdin, over),
+            None if stdin is None else chunks_of(stdin, over),
             isinstance(stdin, bytes | str) and len(stdin) <= _SMALL_INPUT // 4,
             interactive,
             over,

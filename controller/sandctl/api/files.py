@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from sandctl.api import arguments, cancellation
 from sandctl.api.arguments import Data, Path
+from sandctl.api.chunks import chunks_of
 from sandctl.api.routing import Router
 from sandctl.channel import entries
 from sandctl.channel.entries import FileInfo
@@ -67,7 +68,7 @@ class Files:
             raise InvalidArgument("mode is permission bits from 0 to 0o777, such as 0o644")
         if arguments.path_text(path).endswith("/"):
             raise file_error("EISDIR", arguments.path_text(path))
-        chunks = cancellation.checked(arguments.chunks_of(data))
+        chunks = cancellation.checked(chunks_of(data))
         self._once(path, lambda transport, whole: transport.write_file(whole, chunks, mode))
 
     def stat(self, path: Path) -> FileInfo:

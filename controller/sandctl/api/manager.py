@@ -17,7 +17,7 @@ from sandctl.reconcile.listing import SandboxInfo
 from sandctl.reconcile.source import Location, PolicySource
 from sandctl.watch.logs import LogReporter
 from sandctl.watch.watcher import Watcher
-from sandctl_policy.consistency import advice
+from sandctl_policy.advice import advice
 from sandctl_policy.explain import explain
 from sandctl_policy.identity import Key, browser_key
 from sandctl_policy.load import Origin

@@ -5,7 +5,7 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Literal, Self
 
-from sandctl.api import arguments
+from sandctl.api.chunks import chunks_of
 from sandctl.api.execution import Execution
 from sandctl.engine.protocol import STDERR, STDOUT
 from sandctl.errors import InvalidArgument, WorkInterrupted
@@ -82,7 +82,7 @@ class Stream:
         """For an `interactive` one. False where the command takes no more."""
         if not self._execution.takes_input:
             raise InvalidArgument("to write to a stream, start it with interactive=True")
-        return not self._input_ended and all(map(self._execution.running.write, arguments.chunks_of(data)))
+        return not self._input_ended and all(map(self._execution.running.write, chunks_of(data)))
 
     def close_stdin(self) -> None:
         self._input_ended = True

@@ -6,8 +6,7 @@ from concurrent.futures import wait
 from contextlib import suppress
 
 from sandctl.errors import describe
-from sandctl.reconcile.actions import Intent
-from sandctl.reconcile.decide import POLL
+from sandctl.reconcile.actions import POLL, Intent
 from sandctl.reconcile.reconciler import Reconciler, Started
 from sandctl.reconcile.use import look
 from sandctl_policy.errors import SandctlError

@@ -69,7 +69,7 @@ def validate(context: typer.Context, config: options.Config = None, as_json: opt
 
     Example: sandctl validate -c ~/.openclaw/openclaw.json
     """
-    from sandctl_policy.consistency import advice
+    from sandctl_policy.advice import advice
     from sandctl_policy.targets import Targets
 
     try:

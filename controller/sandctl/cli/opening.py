@@ -8,7 +8,7 @@ import typer
 from sandctl.cli.console import ConsoleReporter, tell
 from sandctl.ledger.instance import Instance
 from sandctl.reconcile.source import Location, PolicySource
-from sandctl_policy.consistency import advice
+from sandctl_policy.advice import advice
 from sandctl_policy.errors import PolicyError
 from sandctl_policy.policy import Policy
 from sandctl_policy.reading.discovery import find_policy

@@ -170,7 +170,7 @@ def mcp(
 
     Example: claude mcp add sandbox -- sandctl mcp --agent work
     """
-    from sandctl.api.host_side import serve_stdio
+    from sandctl.api.mcp_server import serve_stdio
     from sandctl.api.selection import Selection
 
     with using(context, config, Selection(agent, session, user, chat)) as opened:

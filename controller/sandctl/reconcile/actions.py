@@ -9,6 +9,9 @@ from sandctl.reconcile.desired import Blueprint
 from sandctl_policy.changes import Change, action_json
 from sandctl_policy.identity import is_browser
 
+NEVER = float("inf")
+# Nothing announces the end of another process's work, so whatever waits for that looks this often.
+POLL = 0.5
 SandboxState = Literal["starting", "running", "stale", "draining", "stopped", "dormant", "waiting", "failed"]
 
 

@@ -8,8 +8,9 @@ from sandctl.errors import ContainerGone, EngineError, EngineUnavailable, NoRoom
 from sandctl.ipc.folder import furnish
 from sandctl.ledger.applied import Applied
 from sandctl.ledger.records import Retirement
-from sandctl.reconcile import capacity, folders, labels
+from sandctl.reconcile import capacity, folders, labels, storage
 from sandctl.reconcile.actions import (
+    POLL,
     Action,
     Create,
     Discard,
@@ -22,7 +23,6 @@ from sandctl.reconcile.actions import (
     Update,
 )
 from sandctl.reconcile.context import Context
-from sandctl.reconcile.decide import POLL
 from sandctl.reconcile.desired import Blueprint
 from sandctl.reconcile.jobs import step_aside
 from sandctl.reconcile.launch import Launcher, require_limits
@@ -60,12 +60,12 @@ class Applier:
             case Prune():
                 _require(all([self.remove(c, action.deadline, action.reason) for c in action.containers]))  # noqa: C419
                 if not isinstance(action, Discard):
-                    folders.remove_sockets(self._context, applied.policy, action.key)
+                    storage.remove_sockets(self._context, applied.policy, action.key)
             case Serve():
                 furnish(action.folder)
                 self._context.sockets.serve(action.folder)
             case Purge():
-                folders.purge(self._context, action.key)
+                storage.purge(self._context, action.key)
 
     def remove(self, container: Container, deadline: float | None, reason: str) -> bool:
         """False where running work keeps it."""

@@ -24,12 +24,12 @@ from sandctl.reconcile.actions import Action, Create, Decision, Discard, Intent,
 from sandctl.reconcile.apply import Applier, CannotUpdate
 from sandctl.reconcile.context import Abandoned, Context
 from sandctl.reconcile.decide import LONGEST_BACKOFF
-from sandctl.reconcile.folders import purge, remove_sockets
 from sandctl.reconcile.images import Images
 from sandctl.reconcile.jobs import step_aside
 from sandctl.reconcile.observe import Observer
 from sandctl.reconcile.planner import plan_one
 from sandctl.reconcile.snapshot import Found
+from sandctl.reconcile.storage import purge, remove_sockets
 from sandctl_policy.errors import SandctlError
 from sandctl_policy.identity import spare_agent
 

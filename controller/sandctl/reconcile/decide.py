@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 
-from sandctl.ledger.records import Failure, Record, Retirement
+from sandctl.ledger.records import Failure, Record
 from sandctl.reconcile.actions import (
+    NEVER,
+    POLL,
     Action,
     Create,
     Decision,
@@ -18,21 +20,18 @@ from sandctl.reconcile.actions import (
     Stop,
     Update,
 )
+from sandctl.reconcile.bookkeeping import keep_books
 from sandctl.reconcile.desired import DAY, Blueprint, Want
 from sandctl.reconcile.drift import Drift, drift
 from sandctl.reconcile.retention import KEPT, expire_storage
+from sandctl.reconcile.retiring import Retirer
 from sandctl.reconcile.snapshot import Found, Seen, Snapshot
 from sandctl_policy.changes import Change, compare
 from sandctl_policy.diff import grants
-from sandctl_policy.identity import is_browser, owner_of
 from sandctl_policy.targets import Targets
 from sandctl_policy.units import format_duration
 
-NEVER = float("inf")
-# Nothing announces the end of another process's work, so whatever waits for that looks this often.
-POLL = 0.5
 LONGEST_BACKOFF = 300.0
-_CLOCKS_DIFFER = 60.0
 _SHORT_RUN = 10.0
 _ENDED_BY_SIGNAL = (137, 143)
 
@@ -51,6 +50,7 @@ class Decider:
         self._want = want
         self._intent = intent
         self._decision = Decision(found.key, Status("dormant", want.reason), want.blueprint, intent)
+        self._retirer = Retirer(self._decision, self._controller, now)
 
     def decide(self) -> Decision:
         decision, blueprint = self._decision, self._want.blueprint
@@ -63,7 +63,9 @@ class Decider:
                 or self._want.goal == "running"
                 or self._want.declared
             ):
-                self._keep_books(blueprint)
+                keep_books(
+                    decision, blueprint, self._snapshot, self._found, self._now, declared=self._want.declared
+                )
             self._leftovers(blueprint)
             self._sandbox(blueprint)
             self._sockets()
@@ -121,31 +123,6 @@ class Decider:
         decision.status = Status("draining", self._want.reason, config_matches=False)
         decision.wake(self._now + POLL if found.busy else None)
 
-    def _keep_books(self, blueprint: Blueprint) -> None:
-        record, notes = self._record, self._decision.notes
-        if self._found.record is None:
-            notes["claimed"] = not self._want.declared
-        owner = self._snapshot.sandboxes.get(owner_of(self._key)) if is_browser(self._key) else None
-        if owner and owner.record and (owner.record.idle_since or 0) > (record.last_used or 0):
-            notes["last_used"] = owner.record.idle_since  # so that its storage lasts as long
-        if (record.idle_since or 0) > self._now + _CLOCKS_DIFFER:
-            notes["last_used"] = self._now
-        if record.orphaned_at is not None:
-            notes["orphaned_at"] = None
-        if record.settings is None:
-            notes["settings"] = blueprint.live
-        if self._found.current and record.container is None:
-            notes["container"] = self._found.current.container.id
-        if record.idle_since is None and self._found.current:
-            notes["first_served"] = self._now
-        if record.had("alwaysOn") and not blueprint.target.settings["alwaysOn"]:
-            notes["last_used"] = self._now
-        # Work whose process is killed never reports its end, and must still count as use.
-        if self._found.busy:
-            stop_after = blueprint.target.settings["idleTimeout"] or DAY
-            self._decision.wake(self._now + (POLL if record.hold else min(max(stop_after / 4, POLL), 60)))
-            notes["last_used"] = self._now
-
     def _sockets(self) -> None:
         for folder, state in self._found.sockets.items() if self._want.goal == "running" else ():
             if state == "missing":
@@ -161,45 +138,9 @@ class Decider:
                     Discard(key=self._key, reason=reason, containers=(seen.container,))
                 )
         for seen in self._found.old:
-            self._drain(seen, self._retire(seen, drift(seen, blueprint, self._controller["ipcDir"])))
-
-    def _drain_timeout(self) -> float | None:
-        timeout = self._controller["rollout.drainTimeout"]
-        return None if timeout == "never" else float(timeout)
-
-    def _retire(self, seen: Seen, difference: Drift) -> Retirement:
-        """Its stored retirement, brought forward where the policy has since moved further from it."""
-        stored = seen.retirement
-        patience = self._controller["rollout.revokeTimeout"] if difference.revokes else self._drain_timeout()
-        if stored and not difference.fixed:
-            return stored
-        deadline = None if patience is None else self._now + patience
-        if stored and (stored.deadline or NEVER) <= (deadline or NEVER):
-            if stored.revoked or not difference.revokes:
-                return stored
-            deadline = stored.deadline
-        wanted = Retirement(deadline, difference.revokes, difference.summary() or "it was replaced")
-        self._decision.retire[seen.container.id] = wanted
-        return wanted
-
-    def _drain(self, seen: Seen, retirement: Retirement) -> None:
-        deadline = retirement.deadline
-        overdue = deadline is not None and self._now >= deadline
-        if seen.busy and not overdue:
-            self._decision.wake(min(self._now + POLL, deadline or NEVER))
-        # A revocation is seen through; an ordinary drain is left to take its time.
-        if overdue or not seen.busy or retirement.revoked:
-            due = deadline or 0 if seen.busy else 0
-            reason = f"{'revoked' if retirement.revoked else 'replaced'}: {retirement.reason}"
-            discard = Discard(
-                key=self._key,
-                reason=reason,
-                busy=seen.busy,
-                due=due,
-                containers=(seen.container,),
-                deadline=deadline,
+            self._retirer.drain(
+                seen, self._retirer.retire(seen, drift(seen, blueprint, self._controller["ipcDir"]))
             )
-            self._decision.actions.append(discard)
 
     def _sandbox(self, blueprint: Blueprint) -> None:
         current, goal, reason = self._found.current, self._want.goal, self._want.reason
@@ -300,10 +241,10 @@ class Decider:
         revoked = difference.revokes or current.retirement is not None
         if cause or self._now > expires_at:
             if revoked:
-                retirement = self._retire(current, difference)
+                retirement = self._retirer.retire(current, difference)
                 # It goes on time even where its successor is slow, or is waiting its turn.
                 if self._now >= (retirement.deadline or NEVER):
-                    self._drain(current, retirement)
+                    self._retirer.drain(current, retirement)
                 decision.wake(retirement.deadline if self._now < (retirement.deadline or 0) else None)
             limits = tuple(
                 replace(change, forces_recreate=not difference.fixed) for change in difference.limits
@@ -316,7 +257,7 @@ class Decider:
                 blueprint=blueprint,
                 predecessor=container,
                 revokes=revoked,
-                patience=self._drain_timeout() if cause else None,
+                patience=self._retirer.drain_timeout() if cause else None,
                 beside=(container, *self._found.at_work),
             )
             failure = self._failure()

@@ -5,15 +5,14 @@ import stat
 from contextlib import suppress
 from dataclasses import replace
 
-from sandctl.engine.protocol import Engine
 from sandctl.errors import SandboxFailed, StateError
 from sandctl.ipc.folder import furnish
 from sandctl.ledger.disk import private_folder
-from sandctl.ledger.slots import delete_tree
 from sandctl.reconcile import labels
 from sandctl.reconcile.context import Context
 from sandctl.reconcile.desired import Blueprint
 from sandctl.reconcile.labels import Folder
+from sandctl.reconcile.storage import place_of, purge
 from sandctl_policy.identity import spare_agent
 from sandctl_policy.paths import beneath
 from sandctl_policy.policy import Policy
@@ -110,30 +109,6 @@ def prepare(
     writable = {os.path.realpath(mount.source) for mount in spec.host_mounts if mount.writable}
     state.registry.note_mounts(writable | {os.path.realpath(os.path.dirname(storage))}, private, policy.files)
     return mounts, folders
-
-
-def place_of(engine: Engine) -> str | None:
-    """Where private storage is; None for this machine's own folders."""
-    return engine.address if engine.volumes else None
-
-
-def purge(context: Context, key: str) -> None:
-    """Deletes the private storage. The claim goes last, so that what could not be deleted is still tracked."""
-    slots, slot = context.state.slots, context.state.slot(key)
-    if (volumes := context.engine.volumes) and (claim := slots.find(slot)):
-        slots.set_initialised(slot, False)
-        volumes.remove(claim.origin)
-    slots.purge(slot)
-
-
-def remove_sockets(context: Context, policy: Policy, key: str) -> None:
-    folder = context.state.slots.sockets(context.state.origin(key), policy.controller["ipcDir"])
-    # Moved first, or whoever serves it could put a socket back while it is being emptied.
-    delete_tree(aside := f"{folder}.gone")
-    with suppress(FileNotFoundError):
-        os.rename(folder, aside)
-    delete_tree(aside)
-    context.sockets.tidy()
 
 
 def _guarded(folder: str) -> str:

@@ -5,9 +5,8 @@ from functools import partial
 
 from sandctl.errors import SandboxBusy, SandboxNotFound
 from sandctl.ledger.records import Hold, Record, Retirement
-from sandctl.reconcile import folders
-from sandctl.reconcile.actions import Intent
-from sandctl.reconcile.decide import POLL
+from sandctl.reconcile import storage
+from sandctl.reconcile.actions import POLL, Intent
 from sandctl.reconcile.reconciler import Reconciler
 from sandctl.reconcile.snapshot import Found
 from sandctl_policy.identity import browser_key, is_browser, spare_agent
@@ -46,7 +45,7 @@ def _bring_browser_along(reconciler: Reconciler, owner: str, hold: Hold, now: bo
             if hold == "removed" or (now and seen.busy):
                 reconciler.converger.applier.remove(seen.container, 0 if now else None, f"{hold} by hand")
         if purge and not _look(reconciler, key).containers:
-            folders.purge(reconciler.context, key)
+            storage.purge(reconciler.context, key)
         elif purge:
             raise SandboxBusy(
                 f"the browser of {owner} is in use, so its profile is kept; end that with --now"
@@ -57,8 +56,8 @@ def _bring_browser_along(reconciler: Reconciler, owner: str, hold: Hold, now: bo
 
 def _purge(reconciler: Reconciler, key: str) -> None:
     # First, since only its claim says which folder is its own.
-    folders.remove_sockets(reconciler.context, reconciler.state.applied.current().policy, key)
-    folders.purge(reconciler.context, key)
+    storage.remove_sockets(reconciler.context, reconciler.state.applied.current().policy, key)
+    storage.purge(reconciler.context, key)
 
 
 def _set_hold(reconciler: Reconciler, found: Found, hold: Hold) -> None:

@@ -5,9 +5,8 @@ from concurrent.futures import wait as wait_for
 from typing import Any
 
 from sandctl.errors import TooManySandboxes
-from sandctl.reconcile.actions import Action, Decision, Discard, Plan, Prune, Recreate, Update
+from sandctl.reconcile.actions import POLL, Action, Decision, Discard, Plan, Prune, Recreate, Update
 from sandctl.reconcile.converge import Result
-from sandctl.reconcile.decide import POLL
 from sandctl.reconcile.reconciler import Reconciler, Started, Survey
 
 

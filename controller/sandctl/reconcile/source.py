@@ -15,11 +15,8 @@ from sandctl_policy.refusals import MountRules
 
 @dataclass(frozen=True)
 class Location:
-    """`doubt` is why the policy could not say, where the place was remembered instead."""
-
     folder: str
     name: str
-    doubt: PolicyError | None = None
 
     @classmethod
     def of(cls, policy: Policy) -> "Location":
@@ -90,11 +87,11 @@ class PolicySource:
         try:
             controller = loader.controller()
             self.require_trust(loader.files.seen)
-        except PolicyError as error:
+        except PolicyError:
             folder = self.registry.read().instances.get(self.path or "")
             if folder is None:
                 raise
-            return Location(folder, os.path.basename(folder), error)
+            return Location(folder, os.path.basename(folder))
         return Location(controller["stateDir"], controller["name"])
 
     def differs_from(self, policy: Policy) -> bool:

@@ -7,7 +7,7 @@ import time
 from sandctl.ledger.state import State
 from sandctl.reconcile.source import PolicySource, require_same_engine
 from sandctl.reporting import Reporter
-from sandctl_policy.consistency import advice
+from sandctl_policy.advice import advice
 from sandctl_policy.errors import PolicyError
 from sandctl_policy.policy import Policy
 from sandctl_policy.trust import UntrustedPolicy
