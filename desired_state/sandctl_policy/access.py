@@ -38,16 +38,16 @@ def _of_agent(tools: ToolPolicy, tool: str, kind: Kind) -> Verdict:
     # A list of one's own and `alsoAllow` can't stand together.
     to_allow = f"add it to {allow.source.key or f'{_LISTS}.alsoAllow'}"
     if denial := tools.denial(tool):
-        pattern, source = denial
+        _, source = denial
         if source.key is None:
             return Verdict(False, "it is on the default deny list", source, f"add it to {_LISTS}.alsoAllow")
-        return Verdict(False, f"{pattern} denies it", source, f"remove {source.key}")
+        return Verdict(False, f"{source.key} denies it", source, f"remove {source.key}")
     if not allow.rules:
         return Verdict(True, "the allow list is empty, which allows all", allow.source, to_deny)
     # The default list is for Moltbot's own tools: calling a host program `read` must not let it in.
     rules = {name: source for name, source in allow.rules.items() if source.key or kind == "built-in"}
     if match := first_match(rules, tool):
-        reason = f"{match[0]} allows it" if match[1].key else "it is on the default allow list"
+        reason = f"{match[1].key} allows it" if match[1].key else "it is on the default allow list"
         return Verdict(True, reason, match[1], to_deny)
     if kind == "python" and allow.level == "default":
         return Verdict(True, "a Python tool is allowed unless denied", Source(), to_deny)

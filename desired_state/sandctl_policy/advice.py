@@ -1,6 +1,7 @@
 """Warnings: settings that a sandbox can follow, but not as their author likely meant."""
 
 import os
+import re
 from collections.abc import Iterator
 
 from sandctl_policy.access import verdict
@@ -30,6 +31,17 @@ def advice(policy: Policy) -> list[Fault]:
         if agent.sandboxed:
             found += [*_without_effect(policy, agent), *_missing_paths(targets, agent)]
     found += _unused_programs(targets)
+    for source in policy.unused if any(agent.sandboxed for agent in policy.agents.values()) else ():
+        owner, is_filter, _ = re.sub(r"tools\.profile$", "tools.allow", source.key or "").rpartition(
+            "tools.allow"
+        )
+        if is_filter:
+            found.append(
+                Fault(
+                    source,
+                    f"does not narrow the tools that sandctl serves; for that, set {owner}tools.sandbox.tools.allow",
+                )
+            )
     if (section := policy.root.get("controller", "kubernetes")) and not policy.on_cluster:
         found.append(Fault(section.source, "has no effect until controller.backend is kubernetes"))
     if len({agent.settings["workspaceAccess"] for agent in targets.sharers}) > 1:
@@ -78,6 +90,12 @@ def _without_effect(policy: Policy, agent: Agent) -> Iterator[Fault]:
             settings.source("pool"),
             f"no session of agent {agent.id} can take a spare, since {why}; only a user's chat can",
         )
+    for key in ("docker.initCommand", "docker.setupCommand") if settings["pool"] else ():
+        if re.search(r"sandctl[-/](bridge|mcp\.)", settings[key] or ""):
+            yield Fault(
+                settings.source(key),
+                "runs in spares too, which can call no tool until they are claimed; set pool to 0",
+            )
     if settings["pool"] >= policy.controller["maxContainers"]:
         yield Fault(
             settings.source("pool"),

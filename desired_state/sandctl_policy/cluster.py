@@ -45,6 +45,8 @@ def _of_agent(agent: Agent) -> Iterator[Fault]:
         unfit["docker.dns"] = f"a Pod takes {_MOST_SERVERS} servers at most"
     if any(entry.endswith(":host-gateway") for entry in settings["docker.extraHosts"]):
         unfit["docker.extraHosts"] = "there is no host-gateway; give an address"
+    if any(re.search(r"[A-Z_]", entry.partition(":")[0]) for entry in settings["docker.extraHosts"]):
+        unfit["docker.extraHosts"] = "a host's name has no capitals or underscores there"
     for key in ("docker.network", "browser.network"):
         if settings[key] not in (None, "none", "bridge"):
             unfit[key] = "use none, or bridge for the cluster's own network"

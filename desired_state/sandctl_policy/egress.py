@@ -38,10 +38,18 @@ def split_authority(text: str) -> tuple[str, int | None]:
     if address := address_in(host):
         return str(address), int(port) if port else None
     with suppress(UnicodeError):
-        name = host.removesuffix(".").encode("idna").decode().lower()
+        name = _in_ascii(host.removesuffix(".")).lower()
         if len(name) <= 253 and _NAME.fullmatch(name):
             return name, int(port) if port else None
     raise ValueError(_EXPECTED)
+
+
+def _in_ascii(name: str) -> str:
+    if name.isascii():
+        return name
+    import idna  # Python's own codec follows an older standard, by which some names are other people's
+
+    return idna.encode(name, uts46=True).decode()
 
 
 def authority(host: str, port: int | None) -> str:

@@ -3,7 +3,8 @@
 #   sandctl exec -it --env ANTHROPIC_API_KEY -- claude --mcp-config /run/sandctl/mcp.json
 #
 # The first run builds the image. The agent can write this file too, so a change to it, or to the
-# tool's script, counts only after `sandctl trust`.
+# tool's script, counts only after `sandctl trust`. A sandbox never runs as root by default, so if this
+# folder is root's, give it to another user first.
 controller: {name: claude-example}
 agents:
   list:

@@ -2,12 +2,15 @@
 
 import http.server
 import json
+import socket
 import threading
+from types import SimpleNamespace
 from urllib.parse import parse_qsl, urlsplit
 
 import pytest
+from websocket import WebSocket
 
-from sandctl.engine.kubernetes import client
+from sandctl.engine.kubernetes import client, execs, pods
 from sandctl.engine.kubernetes.events import PodEvents
 from sandctl.errors import EngineError, EngineUnavailable
 
@@ -22,6 +25,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.asked.append(dict(parse_qsl(urlsplit(self.path).query)))
+        self.server.login = self.headers["Authorization"]
         status, *parts = self.server.answers.pop(0)
         if status is not None:
             self.send_response(status)
@@ -85,6 +89,38 @@ def test_too_many_requests_are_waited_out_for_longer_each_time_but_not_for_ever(
     assert server.client.call("POST", "pods", {}) == {"made": True}
 
 
+def test_a_login_that_has_lapsed_is_read_afresh_and_a_dropped_read_is_sent_again(server, tmp_path):
+    assert server.client.address
+    document = json.loads((path := tmp_path / "no-cluster").read_text())
+    document["users"], document["contexts"][0]["context"]["user"] = (
+        [{"name": "it", "user": {"token": "new"}}],
+        "it",
+    )
+    path.write_text(json.dumps(document))
+    server.answers = [(401, {}), (None,), page("a")]
+    assert (server.client.all("pods"), server.login) == (["a"], "Bearer new")
+
+
+def test_a_stream_whose_far_end_has_gone_silent_ends(monkeypatch):
+    monkeypatch.setattr(execs, "_PING_AFTER", 0.01)
+    ours, theirs = socket.socketpair()
+    stream = WebSocket()
+    stream.sock, stream.connected = ours, True
+    with theirs:
+        process = execs.PodExec(
+            SimpleNamespace(upgrade=lambda *path, **flags: stream), "pod", ["true"], tty=False
+        )
+        assert (process.read(), process.exit_code(), theirs.recv(1)) == (None, None, b"\x89")  # a ping
+
+
+def test_a_pod_that_was_given_a_token_is_noticed():
+    volumes = [
+        {"emptyDir": {}},
+        {"projected": {"sources": [{"serviceAccountToken": {"audience": "example.org"}}]}},
+    ]
+    assert [pods.has_token({"spec": {"volumes": volumes[:count]}}) for count in (1, 2)] == [False, True]
+
+
 def test_a_write_whose_answer_is_lost_is_not_sent_again(server):
     server.answers = [(None,), (200, {})]
     with pytest.raises(EngineUnavailable):
@@ -108,13 +144,14 @@ def test_a_watch_resumes_where_it_left_off_and_ends_where_that_is_forgotten(serv
     ("answer", "says"),
     [
         ((401, {}), "log in again"),
+        ((403, {"message": 'User "system:anonymous" cannot list'}), "log in again"),
         ((403, {"message": 'User "ann" cannot list resource "pods"'}), "grant the Role"),
         ((404, {"message": 'namespaces "tests" not found'}), "create it"),
         ((200, "a web page"), "is not a cluster"),
     ],
 )
 def test_a_refusal_comes_with_its_fix(server, answer, says):
-    server.answers = [answer]
+    server.answers = [answer] * 2
     with pytest.raises(EngineError, match=says):
         server.client.all("pods")
 

@@ -34,6 +34,18 @@ def enforcing(namespace):
             cluster.on_node("ip", "rule", "del", "from", address, "blackhole")
 
 
+def allow(world, name, selector):
+    spec = {"podSelector": selector, "egress": [{"ports": [{"port": 53}]}]}
+    world.outside.make(
+        {
+            "apiVersion": "networking.k8s.io/v1",
+            "kind": "NetworkPolicy",
+            "metadata": {"name": name},
+            "spec": spec,
+        }
+    )
+
+
 def errors(world):
     return {action.get("error") for action in world.reconcile()}
 
@@ -67,23 +79,17 @@ def test_a_cluster_that_enforces_it_is_tried_once(world, own_cluster, real):
         addresses = {world.outside.pod(container)["status"]["podIP"] for container in world.containers()}
         until(lambda: addresses <= cut_off)
         assert len(cut_off) == 3
+    assert world.cli("status").code == 0
+    allow(world, "later", {})
+    assert [
+        (ran.code, "NetworkPolicy later" in ran.text) for ran in map(world.cli, ("status", "reconcile"))
+    ] == [(1, True)] * 2
 
 
 def test_another_policy_that_opens_a_hole_is_named(world):
-    def allow(name, selector):
-        spec = {"podSelector": selector, "egress": [{"ports": [{"port": 53}]}]}
-        world.outside.make(
-            {
-                "apiVersion": "networking.k8s.io/v1",
-                "kind": "NetworkPolicy",
-                "metadata": {"name": name},
-                "spec": spec,
-            }
-        )
-
-    allow("a-careful", {"matchExpressions": [{"key": "sandctl.network", "operator": "DoesNotExist"}]})
-    allow("b-others", {"matchLabels": {"app": "web"}})
-    allow("c-everyone", {})
+    allow(world, "a-careful", {"matchExpressions": [{"key": "sandctl.network", "operator": "DoesNotExist"}]})
+    allow(world, "b-others", {"matchLabels": {"app": "web"}})
+    allow(world, "c-everyone", {"matchLabels": {"sandctl.ready": "true"}})
     world.write(controller=STRICT)
     (error,) = errors(world)
     assert ("NetworkPolicy c-everyone gives a network" in error, world.outside.names("pods")) == (True, [])
@@ -104,5 +110,6 @@ def test_a_policy_that_was_deleted_or_opened_is_put_back(world):
     )
     for harm in (("DELETE", path), ("PATCH", path, {"spec": {"egress": [{}]}})):
         admin.call(*harm)
+        assert "deleted or changed" in world.cli("status", "--json").json["engine"]["error"]
         world.settle()
         assert admin.call("GET", path)["spec"] == before

@@ -203,6 +203,36 @@ def test_a_pod_that_has_to_wait_is_listed_with_its_reason(world):
         until(lambda: world.log.named("sandbox failed"))
     ((state, why),) = listed(world)
     assert (state, "startTimeout" in why, "PersistentVolumeClaim" in why) == ("failed", True, True)
+    assert ("storageClass" in why, world.apply()) == (True, ["create agent:main"])
+
+
+def test_its_user_owns_its_folders_and_no_other_user_is_let_at_them(world):
+    world.apply()
+    assert world.run("mkdir /tmp/s && cp -a /tmp/s/. /workspace && chmod 700 ~ && echo kept >~/key") == (
+        0,
+        "",
+    )
+    world.write(docker={"user": "1001:1000"})
+    assert "put docker.user back" in world.reconcile()[0]["error"]
+    world.apply()
+    assert world.run("cat ~/key") == (0, "kept")
+
+
+def test_a_volume_that_someone_else_deleted_is_not_replaced_in_silence(world):
+    world.apply()
+    assert "storage is gone" not in world.cli("stop").err + world.cli("start").err + world.cli("stop").err
+    world.outside.admin.remove(f"{VOLUMES}/{world.outside.names(VOLUMES)[0]}", "")
+    assert "storage is gone" in world.cli("start").err
+
+
+def test_a_successor_that_no_quota_could_hold_leaves_the_predecessor_serving(world):
+    world.apply(docker={"memory": "200m"})
+    quota = {"metadata": {"name": "small"}, "spec": {"hard": {"limits.memory": "300Mi"}}}
+    world.outside.make({"apiVersion": "v1", "kind": "ResourceQuota", **quota})
+    until(lambda: world.outside.admin.all("resourcequotas")[0]["status"])
+    ids = world.ids()
+    world.write(docker={"memory": "1g"})
+    assert ("exceeded quota" in world.reconcile()[0]["error"], world.ids()) == (True, ids)
 
 
 def test_an_image_that_cannot_be_pulled_is_reported_and_the_working_pod_stays(world):
@@ -266,6 +296,8 @@ def test_a_second_instance_of_one_name_is_refused_until_the_first_is_removed(wor
     ids, other = world.ids(), world.sibling("other")
     first = json.loads((world.state / "instance.json").read_text())["id"]
     other.write(controller={"name": world.name, "stateDir": str(other.state)})
+    assert other.cli("reconcile").code == 1
+    world.outside.admin.call("DELETE", "networkpolicies/sandctl-test")
     ran = other.cli("reconcile")
     assert (ran.code, f"sandctl down --instance {first}" in " ".join(ran.text.split())) == (1, True)
     assert (world.outside.names("pods"), len(world.outside.names(VOLUMES))) == (ids, 1)

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from sandctl import InvalidSelection
 from support.cli import sandctl
 
 NEED_AN_ENGINE = [
@@ -65,6 +66,8 @@ def test_list_shows_each_sandbox_and_whether_it_matches_the_file(world):
         "containerName": first.name,
         "sessionKey": "agent:a",
         "agentId": "a",
+        "userId": None,
+        "chatId": None,
         "running": True,
         "busy": False,
         "state": "stale",
@@ -246,3 +249,37 @@ def test_the_config_flag_works_before_and_after_the_command(fake_world):
 def test_version_and_help():
     assert sandctl("--version").out.startswith("sandctl 0.")
     assert "reconcile" in sandctl("--help").out
+
+
+def test_a_misspelt_name_key_does_not_hide_the_instance(fake_world):
+    fake_world.apply()
+    fake_world.path.write_text(fake_world.path.read_text().replace("name:", "nmae:"))
+    ran = fake_world.cli("list", "--json")
+    assert (len(ran.json["containers"]), "did you mean name?" in ran.err) == (1, True)
+
+
+def test_a_file_that_includes_one_that_has_run_is_told_how_to_keep_its_sandboxes(fake_world):
+    fake_world.apply()
+    wrapper = fake_world.folder / "wrapper.yaml"
+    wrapper.write_text("{$include: sandctl.yaml, controller: {name: other}}")
+    assert "set controller.name to test" in fake_world.cli("plan", "-c", wrapper).err
+    wrapper.write_text("{$include: sandctl.yaml, controller: {name: test}}")
+    assert fake_world.cli("plan", "-c", wrapper, "--exit-code").code == 0
+
+
+def test_openclaws_further_tool_filters_are_not_passed_over_in_silence(fake_world):
+    fake_world.write({"a": {"tools": {"allow": ["read"]}}}, top={"tools": {"profile": "messaging"}})
+    fixes = {
+        warning["message"].split()[-1] for warning in fake_world.cli("validate", "--json").json["warnings"]
+    }
+    assert fixes == {"tools.sandbox.tools.allow", "agents.list[0].tools.sandbox.tools.allow"}
+
+
+def test_a_chat_is_explained_and_listed_by_its_ids_and_missing_ids_get_no_sandbox(fake_world):
+    fake_world.write()
+    manager, ids = fake_world.manager(watch=False), ("--user", "bo@example.org", "--chat", "1", "--json")
+    key = manager.get_or_create("bo@example.org", "1").key
+    assert fake_world.cli("explain", *ids).json["sandbox"]["key"] == key
+    assert fake_world.cli("list", *ids).json["containers"][0]["userId"] == "bo@example.org"
+    with pytest.raises(InvalidSelection):
+        manager.get_or_create(None, None)

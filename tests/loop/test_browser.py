@@ -2,6 +2,7 @@
 
 import json
 from urllib.parse import parse_qs, urlsplit
+from urllib.request import ProxyHandler, build_opener
 
 import pytest
 from playwright.sync_api import sync_playwright
@@ -143,3 +144,20 @@ def test_each_sandbox_reaches_its_own_browser_and_no_other(real_world):
         "has no browser"
         in third.exec("curl -s --unix-socket /run/sandctl/browser.sock http://localhost/json").stdout
     )
+
+
+def test_a_browser_never_calls_off_its_sandboxs_stop(real_world):
+    hosts = {"allow": ["localhost:1", "127.0.0.1:1"]}
+    write(real_world, browser={"headless": True}, egress=hosts)
+    box = real_world.manager().get_or_create()
+    with box.stream("read go; curl -s $SANDCTL_CDP_URL/json/version", interactive=True) as running:
+        assert not box.stop()
+        running.write("\n")
+        assert b"Chrome" in b"".join(piece.data for piece in running)
+    until(lambda: not real_world.running())
+    with box.browser() as found:
+        box.stop(now=True)
+        # Its forward lets go of the old container, and takes no other.
+        until(lambda: not box._router.upkeep._work)
+        assert (real_world.running(), real_world.plan()) == ([], [])
+        assert b"Chrome" in build_opener(ProxyHandler({})).open(f"{found.cdp_url}/json/version").read()

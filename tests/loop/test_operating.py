@@ -26,6 +26,12 @@ TOOL = {
     "tools": {"sandbox": {"tools": {"alsoAllow": ["hello", "browser"]}}},
 }
 
+HOLD_A_CONNECTION = """
+import socket
+(held := socket.socket(socket.AF_UNIX)).connect("/run/sandctl/egress.sock")
+print(end="connected", flush=True), input(), held.sendall(b"nonsense\\r\\n\\r\\n"), print(held.recv(100))
+"""
+
 
 def findings(ran):
     assert all(found["fix"] for found in ran.json["findings"] if found["status"] != "ok")
@@ -41,6 +47,18 @@ def test_doctor_tries_a_real_sandbox_and_leaves_nothing(real_world):
         passed >= {"policy", "state", "engine", "permissions", "images", "mounts", "limits", "sockets"},
     ) == (0, True)
     assert (("watcher", "warning") in findings(ran), list(real_world.state.iterdir())) == (True, [])
+
+
+def test_doctor_tries_the_real_roots_and_reports_sandboxes_that_have_failed(fake_world):
+    (fake_world.folder / "file").touch()
+    fake_world.write(workspaceRoot="file/boxes")
+    fake_world.reconcile()
+    ran = fake_world.cli("doctor", "--json")
+    assert {check for check, status in findings(ran) if status == "problem"} == {
+        "state",
+        "sandbox",
+        "sandboxes",
+    }
 
 
 def test_doctor_goes_on_past_a_bad_file_and_names_a_missing_engine(project):
@@ -161,6 +179,21 @@ def test_with_sockets_tunnelled_tools_and_hosts_work_with_no_mount_and_across_pr
         assert box.exec(fetch).stdout == "hello"
 
 
+def test_the_watcher_takes_the_tunnels_over_and_heals_them(real_world):
+    real_world.write(controller={"sockets": "tunnel"}, top=TOOL)
+    passing = real_world.manager(watch=False)
+    sockets = passing.get_or_create().exec("ls -i /run/sandctl/mcp.sock").stdout
+    box = real_world.manager().get_or_create()
+    until(lambda: box.exec("ls -i /run/sandctl/mcp.sock").stdout != sockets)
+    box.exec("rm /run/sandctl/*.sock")
+    until(lambda: len(box.exec("ls /run/sandctl/*.sock").stdout.split()) == 3)
+    with box.stream(["python3", "-c", HOLD_A_CONNECTION], interactive=True) as held:
+        next(held)
+        passing.close()
+        held.write("\n")
+        assert b"400" in next(held).data
+
+
 def test_a_browser_starts_and_restarts_with_sockets_tunnelled(real_world):
     browser = {"enabled": True, "image": real_world.outside.browser, "headless": True}
     real_world.write(controller={"sockets": "tunnel"}, top=TOOL, browser=browser)
@@ -200,9 +233,15 @@ def test_the_current_docker_context_is_followed(real, tmp_path, monkeypatch):
     assert DockerEngine().image_id(real.base)
 
 
-def test_the_shell_can_complete_commands(project):
-    env = {**os.environ, "_SANDCTL_COMPLETE": "complete_bash", "COMP_WORDS": "sandctl rec", "COMP_CWORD": "1"}
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [("rec", ["reconcile", "recreate"]), ("exec --agent w", ["work"]), ("images build f", ["full"])],
+)
+def test_the_shell_can_complete_commands_agents_and_images(project, typed, offered):
+    (project / "sandctl.yaml").write_text("agents: {list: [{id: work}, {id: other}]}")
+    words = {"COMP_WORDS": f"sandctl {typed}", "COMP_CWORD": str(len(typed.split()))}
+    env = {**os.environ, "_SANDCTL_COMPLETE": "complete_bash", **words}
     ran = subprocess.run(
         [sys.executable, "-m", "sandctl"], env=env, capture_output=True, text=True, check=False
     )
-    assert ran.stdout.split() == ["reconcile", "recreate"]
+    assert ran.stdout.split() == offered

@@ -170,3 +170,32 @@ def test_a_change_to_one_sandbox_inspects_no_other(fake_world):
         fake_world.outside.kill(fake_world.current("agent:main:7").id)
         until(lambda: len(fake_world.log.named("converged")) == 2)
     assert calls.count("inspect") < 10
+
+
+@pytest.mark.parametrize("change", [{"workspaceRoot": "new"}, {"docker": {"initCommand": "echo new >made"}}])
+def test_a_spare_made_under_another_root_or_init_command_is_replaced_even_with_the_ledger_lost(
+    fake_world, change
+):
+    keys = {"scope": "session", "pool": 1, "docker": {"initCommand": "echo old >made"}}
+    fake_world.apply(**keys)
+    before = spares(fake_world)
+    (fake_world.state / "ledger.db").unlink()
+    fake_world.write(**keys | change)
+    key = fake_world.manager(watch=False).get_or_create("u", "c").key
+    assert fake_world.current(key).id not in before
+    fake_world.settle()
+    assert (len(spares(fake_world)), spares(fake_world) & before) == (1, set())
+
+
+def test_what_an_interrupted_purge_left_locks_no_key_out(fake_world):
+    fake_world.apply(scope="session", pool=1)
+    with fake_world.controller() as controller:
+        (fake_world.state / "slots" / controller.state.slot("chat:main:u:c") / "processes").mkdir(
+            parents=True
+        )
+    assert fake_world.current(fake_world.manager(watch=False).get_or_create("u", "c").key)
+
+
+def test_set_up_that_calls_a_tool_is_warned_that_spares_have_none(fake_world):
+    fake_world.write(scope="session", pool=1, docker={"initCommand": "sandctl-bridge <request"})
+    assert "can call no tool" in fake_world.cli("validate").err

@@ -26,6 +26,7 @@ UNFIT = [
     ("browser.network", "agents"),
     ("docker.dns", [f"192.0.2.{n}" for n in range(4)]),
     ("docker.extraHosts", ["host:host-gateway"]),
+    ("docker.extraHosts", ["My_Host:192.0.2.1"]),
     ("docker.tmpfs", ["/tmp:noexec"]),
     ("docker.tmpfs", ["/tmp:size=10%"]),
 ]

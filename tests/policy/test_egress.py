@@ -82,3 +82,11 @@ def test_allowed_hosts_beside_a_real_network_are_an_error(network):
                 }
             }
         )
+
+
+def test_an_international_name_allows_only_its_own_domain():
+    allowed = Egress(["stra\u00dfe.example"])
+    assert [allowed.allows_name(name, 443) for name in ("xn--strae-oqa.example", "strasse.example")] == [
+        True,
+        False,
+    ]

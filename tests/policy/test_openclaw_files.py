@@ -68,7 +68,7 @@ def test_a_lived_in_openclaw_file_loads_unchanged():
     assert spec(policy).image == "example.org/box:2"
     assert spec(policy).env == {"_JAVA_OPTIONS": "-Xmx1g"}
     assert not allows(policy.agents["family-chat"], "exec")
-    assert not advice(policy)
+    assert all("does not narrow" in fault.message for fault in advice(policy))
 
 
 @pytest.mark.parametrize("path", HOST_KEYS)

@@ -4,7 +4,9 @@ import ensurepip
 import io
 import socket
 import subprocess
+import threading
 import zipfile
+from contextlib import ExitStack
 from ipaddress import ip_address
 from pathlib import Path
 
@@ -22,7 +24,7 @@ GIT = ["git", "-c", "user.name=test", "-c", "user.email=test@example.org"]
 def lookups(monkeypatch):
     asked = []
 
-    async def resolve(host):
+    async def resolve(host, threads):
         asked.append(host)
         if host.startswith("missing."):
             raise socket.gaierror(0, "no such name")
@@ -202,3 +204,48 @@ def test_exec_reaches_an_allowed_host_with_no_watcher(real_world, site):
         ).communicate()
         assert out == b"hello"
         real_world.cli("stop")
+
+
+def test_a_request_that_its_client_has_left_does_not_wait_for_a_silent_server(fake_world, monkeypatch):
+    monkeypatch.setattr("sandctl.ipc.proxy._ABANDONED_AFTER", 0.01)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        host = f"127.0.0.1:{silent.getsockname()[1]}"
+        fake_world.write(egress={"allow": [host]})
+        fake_world.manager().get_or_create()
+        with opened(fake_world, get(host)):
+            far, _ = silent.accept()
+        with far:
+            far.settimeout(60)
+            assert far.makefile("rb").read().startswith(b"GET / ")
+
+
+def test_one_sandboxs_slow_lookups_hold_up_no_other(fake_world, site, monkeypatch):
+    go_on, real = threading.Event(), socket.getaddrinfo
+
+    def look_up(host, *rest):
+        go_on.wait(60 if host.startswith("slow") else 0)
+        return real("127.0.0.1", *rest)
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    fake_world.write({"main": {}, "slow": {}}, egress=allowing(site, name="*.example.org"))
+    manager = fake_world.manager()
+    folders = [
+        fake_world.mounted("/run/sandctl", manager.get_or_create(agent=name).key) for name in ("slow", "main")
+    ]
+    with ExitStack() as stack:
+        stack.callback(go_on.set)
+        for number in range(40):
+            waiting = stack.enter_context(sockets.connect(str(folders[0] / "egress.sock"), 60))
+            waiting.sendall(get(f"slow{number}.example.org:{site.port}").encode())
+        assert exchange(fake_world, get(f"ok.example.org:{site.port}")).endswith("hello")
+        assert len(site.seen) == 1
+
+
+def test_sandboxes_together_cannot_use_up_the_processs_descriptors(fake_world, monkeypatch):
+    monkeypatch.setattr("sandctl.ipc.server._most_in_all", lambda: 4)
+    fake_world.write()
+    fake_world.manager().get_or_create()
+    with ExitStack() as stack:
+        path = str(fake_world.mounted("/run/sandctl") / "mcp.sock")
+        assert [stack.enter_context(sockets.connect(path, 60)) for _ in range(5)][-1].recv(1) == b""
+    assert "ulimit -n" in fake_world.cli("events").out

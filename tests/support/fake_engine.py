@@ -199,7 +199,7 @@ class FakeEngine:
         progress("Step 1")
         self.image(tag)
 
-    def mend(self):
+    def audit(self, *, mend):
         pass
 
     def release(self, instance_id):

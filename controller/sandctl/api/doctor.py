@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from secrets import token_hex
 from typing import Any, Literal
 
 from sandctl.api.controller import Controller
@@ -15,6 +16,8 @@ from sandctl.errors import describe
 from sandctl.ipc.control import ask_watcher, watcher_status
 from sandctl.ledger.slots import delete_tree
 from sandctl.reconcile import manual
+from sandctl.reconcile.folders import unwritable_workspace
+from sandctl.reconcile.listing import sandboxes
 from sandctl.reconcile.recipes import recipe_for
 from sandctl.reconcile.source import Location, PolicySource
 from sandctl.reporting import Reporter
@@ -22,7 +25,9 @@ from sandctl_policy.advice import advice
 from sandctl_policy.errors import PolicyError, SandctlError
 from sandctl_policy.load import Loader
 from sandctl_policy.policy import Policy
+from sandctl_policy.settings import Settings
 from sandctl_policy.targets import Target, Targets
+from sandctl_policy.tree import Source
 
 _LOW_ON_SPACE = 2**30
 _PING = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "ping"})
@@ -79,11 +84,12 @@ def examine(source: PolicySource, reporter: Reporter) -> Iterator[Finding]:
     with controller:
         engine, targets = controller.reconciler.context.engine, _targets(policy)
         checks = {
-            "state": _state(controller),
+            "state": _state(controller, targets),
             "watcher": _watcher(controller),
             "engine": _engine(engine),
             "images": _images(engine, targets),
             "sandbox": _trial(controller, policy, targets),
+            "sandboxes": _failing(controller, policy),
             "leftovers": _neighbours(engine, controller),
         }
         for name, findings in checks.items():
@@ -101,22 +107,52 @@ def _targets(policy: Policy) -> list[Target]:
     return [*own, *filter(None, (target.browser for target in own))]
 
 
-def _state(controller: Controller) -> Iterator[Finding]:
-    folder = existing = controller.state.folder
-    while not os.path.exists(existing):
-        existing = os.path.dirname(existing)
-    space = os.statvfs(existing)
+def _state(controller: Controller, targets: list[Target]) -> Iterator[Finding]:
     controller.state.ledger.count()
-    if not os.access(existing, os.W_OK | os.X_OK):
-        yield Finding(
-            "state", "problem", f"can't write {existing}", "run as its owner, or set controller.stateDir"
-        )
-    elif space.f_bavail * space.f_frsize < _LOW_ON_SPACE:
-        yield Finding(
-            "state", "warning", f"under 1 GiB is free in {existing}", "free some, or set prune.workspaceDays"
-        )
-    else:
-        yield Finding("state", "ok", folder)
+    folders = {controller.state.folder: "controller.stateDir"}
+    folders |= {
+        t.settings["workspaceRoot"]: "workspaceRoot" for t in targets if _is_set(t.settings, "workspaceRoot")
+    }
+    for folder, key in folders.items():
+        existing = folder
+        while not os.path.exists(existing):
+            existing = os.path.dirname(existing)
+        space = os.statvfs(existing)
+        if not os.path.isdir(existing) or not os.access(existing, os.W_OK | os.X_OK):
+            yield Finding(
+                "state", "problem", f"can't make folders in {existing}", f"run as its owner, or change {key}"
+            )
+        elif space.f_bavail * space.f_frsize < _LOW_ON_SPACE:
+            yield Finding(
+                "state",
+                "warning",
+                f"under 1 GiB is free in {existing}",
+                "free some, or set prune.workspaceDays",
+            )
+        else:
+            yield Finding("state", "ok", folder)
+
+
+def _is_set(settings: Settings, key: str) -> bool:
+    return settings.source(key) != Source()
+
+
+def _failing(controller: Controller, policy: Policy) -> Iterator[Finding]:
+    survey = controller.reconciler.survey(Targets(policy))
+    if unsound := controller.reconciler.context.engine.audit(mend=False):
+        yield _failed("sandboxes", SandctlError(unsound))
+    specs = (decision.blueprint.spec for decision in survey.plan.decisions.values() if decision.blueprint)
+    for spec in {
+        spec.workspace: spec for spec in specs if spec.user != survey.snapshot.capabilities.user
+    }.values():
+        if fix := unwritable_workspace(spec):
+            yield Finding(
+                "sandboxes", "problem", f"a sandbox can't write its workspace, {spec.workspace}", fix
+            )
+    for info in sandboxes(survey):
+        if info.failing:
+            detail = f"{info.key} is {info.state}: {info.reason}"
+            yield Finding("sandboxes", "problem", detail, "correct that, and run `sandctl reconcile`")
 
 
 def _watcher(controller: Controller) -> Iterator[Finding]:
@@ -171,20 +207,23 @@ def _trial(controller: Controller, policy: Policy, targets: list[Target]) -> Ite
             "get the image, and run this again",
         )
         return
-    folder = os.path.join(controller.state.folder, "doctor")
+    folder = os.path.join(controller.state.folder, name := f"doctor-{token_hex(4)}")
     docker = {
         name: settings[f"docker.{name}"]
         for name in ("image", "memory", "cpus", "user", "runtime")
         if settings[f"docker.{name}"]
     }
     own = {name: policy.root.at("controller", name) for name in ("backend", "sockets", "kubernetes")}
+    # Under the real roots, since those are the paths that the engine must share.
+    own |= {"ipcDir": policy.controller["ipcDir"]} if _is_set(policy.controller, "ipcDir") else {}
+    root = {"workspaceRoot": settings["workspaceRoot"]} if _is_set(settings, "workspaceRoot") else {}
     document = {
         "controller": {
-            "name": (name := f"doctor-{controller.state.instance.name}"[:64]),
+            "name": name,
             "stateDir": folder,
             **{key: value for key, value in own.items() if value},
         },
-        "agents": {"defaults": {"sandbox": {"mode": "all", "docker": docker}}},
+        "agents": {"defaults": {"sandbox": {"mode": "all", "docker": docker, **root}}},
     }
     source = PolicySource(document, {})
     with Controller(source, Location(folder, name), _Silent(controller.reporter), writable=True) as trial:
@@ -193,7 +232,10 @@ def _trial(controller: Controller, policy: Policy, targets: list[Target]) -> Ite
             yield from _inside(Sandbox(trial, "agent:main"), settings["docker.memory"])
         finally:
             manual.down(trial.reconciler, purge=True, now=True)
-    delete_tree(folder)
+            for parent in filter(None, (own.get("ipcDir"), *root.values())):
+                with suppress(OSError):
+                    os.rmdir(trial.state.slots.own_part(parent))
+            delete_tree(folder)
 
 
 def _inside(box: Sandbox, memory: int) -> Iterator[Finding]:
@@ -204,7 +246,11 @@ def _inside(box: Sandbox, memory: int) -> Iterator[Finding]:
         fix = "enable the memory cgroup for the engine; a rootless one needs cgroup v2, with delegation"
         yield Finding("limits", "warning", "the engine reports a memory limit that does not show inside", fix)
     else:
-        yield Finding("limits", "ok", "the engine applies them")
+        yield Finding(
+            "limits",
+            "ok",
+            f"the engine {'applies them' if seen else 'reports them; they do not show inside'}",
+        )
     answer = box.exec(["/run/sandctl/bridge"], stdin=_PING, timeout=60)
     if '"result"' in answer.stdout:
         yield Finding("sockets", "ok", "its MCP socket answered")

@@ -12,7 +12,9 @@ from sandctl.channel.joining import join
 from sandctl.channel.transport import Running
 from sandctl.errors import InvalidArgument, PortUnavailable, describe
 from sandctl.forking import keep_from_children
+from sandctl.reconcile.use import note_use
 from sandctl_policy.errors import SandctlError
+from sandctl_policy.identity import is_browser, owner_of
 
 _LOOK_EVERY = 0.25
 _RETRY = 0.1
@@ -110,18 +112,24 @@ class Forward:
     def _keep_lease(self, *, used: bool) -> None:
         """It moves to a successor, so that it holds up no drain. It does not bring back what was stopped by hand."""
         if self._lease:
-            retired, held = self._router.reconciler.state.ledger.standing(
-                self._key, self._lease.route.container_id
-            )
+            ledger = self._router.reconciler.state.ledger
+            retired, held = ledger.standing(owner_of(self._key), self._lease.route.container_id)
             if self._lease.transport.alive and not retired:
                 return
             self._lease.release()
             self._lease, used = None, used or not held
         if used:
+            self._want_owner()
             self._lease = self._router.lease(self._key)
+
+    def _want_owner(self) -> None:
+        """A browser runs only while its sandbox is wanted."""
+        if is_browser(self._key):
+            note_use(self._router.reconciler, owner_of(self._key))
 
     def _serve(self, near: socket.socket) -> None:
         try:
+            self._want_owner()
             lease, far = dial(self._router, self._key, self.sandbox_port, self._patience, self._first)
         except (SandctlError, OSError) as error:
             if not self._closed.is_set():

@@ -5,6 +5,7 @@ import builtins
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from types import EllipsisType
 from typing import Any, Self, TypeVar, overload
 
 from sandctl.api import arguments
@@ -18,6 +19,7 @@ from sandctl.reconcile.source import Location, PolicySource
 from sandctl.watch.logs import LogReporter
 from sandctl.watch.watcher import Watcher
 from sandctl_policy.advice import advice
+from sandctl_policy.errors import InvalidSelection
 from sandctl_policy.explain import explain
 from sandctl_policy.identity import Key, browser_key
 from sandctl_policy.load import Origin
@@ -35,6 +37,17 @@ def _origin(config: Config) -> Origin:
     if config == "" or not isinstance(config, str | os.PathLike | None):
         raise InvalidArgument("config is a policy file's path, a mapping, or None")
     return find_policy(None if config is None else os.fspath(config), os.environ) or _WITH_NO_FILE
+
+
+def _one(
+    agent: str | None, session: str | None, user: str | EllipsisType, chat: str | EllipsisType
+) -> Selection:
+    """Ids that are missing by mistake must not put all their users in the main session's sandbox."""
+    if user is None and chat is None and session is None:
+        raise InvalidSelection(
+            "the user and chat are None; pass their ids, or leave both out for the main session"
+        )
+    return Selection(agent, session, None if user is ... else user, None if chat is ... else chat)
 
 
 class SandboxManager:
@@ -72,8 +85,8 @@ class SandboxManager:
 
     def get_or_create(
         self,
-        user: str | None = None,
-        chat: str | None = None,
+        user: str | EllipsisType = ...,
+        chat: str | EllipsisType = ...,
         *,
         agent: str | None = None,
         session: str | None = None,
@@ -83,7 +96,7 @@ class SandboxManager:
 
         `tools` narrows what it may call to these names or patterns, until `tools` is given again.
         """
-        key = Selection(agent, session, user, chat).key(self._targets())
+        key = _one(agent, session, user, chat).key(self._targets())
         if tools is not None:
             self._controller.state.narrowing.set(key, arguments.names_of(tools))
         self._tools.check_watcher()
@@ -120,17 +133,15 @@ class SandboxManager:
 
     def get(
         self,
-        user: str | None = None,
-        chat: str | None = None,
+        user: str | EllipsisType = ...,
+        chat: str | EllipsisType = ...,
         *,
         agent: str | None = None,
         session: str | None = None,
     ) -> Sandbox:
         """One that is declared, or has a container or files. It starts nothing. Raises SandboxNotFound."""
         state, targets = self._controller.state, self._targets()
-        key = Selection(agent, session, user, chat).key(
-            targets, set(filter(Key.parse, state.ledger.records()))
-        )
+        key = _one(agent, session, user, chat).key(targets, set(filter(Key.parse, state.ledger.records())))
         if not (key in targets.declared or state.ledger.record(key) or state.slots.exists(state.slot(key))):
             raise SandboxNotFound(f"there is no sandbox {key}; get_or_create makes one")
         return Sandbox(self._controller, key)

@@ -92,8 +92,8 @@ class Multiplexed:
     def connect(self, port: int) -> Running | None:
         return self._connection(self._link.open({"op": "connect", "port": port}))
 
-    def accept(self, path: str) -> Callable[[], Running | None]:
-        return partial(self._connection, self._link.open({"op": "accept", "path": path}))
+    def accept(self, path: str, *, lead: bool) -> Callable[[], Running | None]:
+        return partial(self._connection, self._link.open({"op": "accept", "path": path, "lead": lead}))
 
     def _connection(self, call: Call) -> Running | None:
         return _Command(self._link, call) if call.read() else None

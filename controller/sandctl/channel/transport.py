@@ -55,7 +55,7 @@ class Transport(Protocol):
     def connect(self, port: int) -> Running | None:
         """To the sandbox's loopback. None where nothing listens. Empty output says that it sends no more."""
 
-    def accept(self, path: str) -> Callable[[], Running | None] | None:
+    def accept(self, path: str, *, lead: bool) -> Callable[[], Running | None] | None:
         """Listens at `path` in the sandbox, and gives a function that waits for one connection. None where it can't."""
 
     def read_file(self, path: str, offset: int, limit: int) -> Generator[bytes, None, None]: ...

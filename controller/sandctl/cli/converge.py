@@ -35,7 +35,9 @@ def _show(report: dict[str, Any], unchanged: int, policy: Policy, as_json: bool)
 
 def _finish(report: dict[str, Any], policy: Policy, as_json: bool) -> None:
     _show(report, report.pop("unchanged"), policy, as_json)
-    if any(action["outcome"] == "failed" for action in report["actions"]):
+    if "error" in report:
+        tell("error", "red", report["error"])
+    if "error" in report or any(action["outcome"] == "failed" for action in report["actions"]):
         raise typer.Exit(1)
 
 
@@ -136,9 +138,7 @@ def recreate(
     context: typer.Context,
     config: options.Config = None,
     everything: Annotated[bool, typer.Option("--all", help="Every sandbox.")] = False,
-    agent: Annotated[
-        str | None, typer.Option("--agent", metavar="ID", help="All of an agent's sandboxes.")
-    ] = None,
+    agent: Annotated[str | None, options.agent_option("All of an agent's sandboxes.")] = None,
     session: options.Session = None,
     user: options.User = None,
     chat: options.Chat = None,

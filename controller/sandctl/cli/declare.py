@@ -118,6 +118,8 @@ def explain(
     config: options.Config = None,
     agent: options.Agent = None,
     session: options.Session = None,
+    user: options.User = None,
+    chat: options.Chat = None,
     tool: Annotated[
         str | None, typer.Option("--tool", metavar="NAME", help="Say whether it is allowed, and why.")
     ] = None,
@@ -139,6 +141,11 @@ def explain(
         instance = Instance.read(folder := policy.controller["stateDir"])
         return Narrowing(folder, instance.id).of(key) if instance else None
 
+    if user is not None or chat is not None:
+        from sandctl.api.selection import Selection
+        from sandctl_policy.targets import Targets
+
+        session = Selection(agent, session, user, chat).key(Targets(policy))
     found = explanation(policy, agent, session, tool, narrowing)
     (emit if as_json else show_explanation)(found)
 
@@ -174,7 +181,9 @@ def trust(
 ) -> None:
     """Show and approve changes to a policy that lies where a sandbox can write.
 
-    On a terminal it asks before approving. Example: sandctl trust
+    On a terminal it asks first; elsewhere, running it is the approval.
+
+    Example: sandctl trust
     """
     from sandctl.api.approval import review
 

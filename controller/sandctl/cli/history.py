@@ -20,9 +20,9 @@ _COLOURS = {"done": "green", "ok": "green", "refused": "yellow", "cancelled": "y
 def events(
     context: typer.Context,
     config: options.Config = None,
-    agent: Annotated[str | None, typer.Option("--agent", metavar="ID", help="Only this agent's.")] = None,
+    agent: options.OnlyAgent = None,
     session: options.Session = None,
-    user: Annotated[str | None, typer.Option("--user", metavar="ID", help="Only this user's.")] = None,
+    user: options.OnlyUser = None,
     chat: options.Chat = None,
     last: Annotated[
         int, typer.Option("--last", "-n", min=0, help="How many to start with; 0 for all.")

@@ -143,7 +143,8 @@ def down(
             if state.applied.find() is None:
                 controller.refresh()
             storage = ", and delete all private storage" if purge else ""
-            confirm(f"Remove every container of instance {state.instance.name}{storage}?", force)
+            which = f"{state.instance.name} ({state.applied.current().policy.path or 'no file'})"
+            confirm(f"Remove every container of instance {which}{storage}?", force)
             keys = manual.down(controller.reconciler, purge=purge, now=now)
             if watcher_status(state) is not None:
                 controller.reporter.info(
@@ -170,8 +171,19 @@ def _remove_leftovers(engine: "Engine", instance: str, force: bool, as_json: boo
     _report({container.labels[labels.KEY]: "removed" for container in found}, as_json)
 
 
+def _recipes() -> list[str]:
+    from sandctl.reconcile.recipes import recipes
+
+    return list(recipes())
+
+
 def build(
-    name: Annotated[str, typer.Argument(help="The recipe: base, claude, full, browser or controller.")],
+    name: Annotated[
+        str,
+        typer.Argument(
+            help="The recipe: base, claude, full, browser or controller.", autocompletion=_recipes
+        ),
+    ],
     tag: Annotated[str | None, typer.Option("--tag", "-t", help="Default: sandctl-NAME:latest.")] = None,
     config: options.Config = None,
     as_json: options.Json = False,

@@ -12,7 +12,7 @@ from sandctl_policy.advice import advice
 from sandctl_policy.errors import PolicyError
 from sandctl_policy.policy import Policy
 from sandctl_policy.reading.discovery import find_policy
-from sandctl_policy.tree import Source
+from sandctl_policy.tree import Source, short_path
 from sandctl_policy.trust import UntrustedPolicy
 
 if TYPE_CHECKING:
@@ -48,10 +48,15 @@ def open_for(
 ) -> "Controller":
     from sandctl.api.controller import Controller
 
-    before = source.registry.read().instances.get(source.path or "", location.folder)
+    instances = source.registry.read().instances
+    before = instances.get(source.path or "", location.folder)
     if before != location.folder and (left := Instance.read(before)):
         fix = "to reach or remove its sandboxes, put controller.name and controller.stateDir back"
         tell("warning", "yellow", f"this file last ran as instance {left.name} (state in {before}); {fix}")
+    for path in policy.files if policy and Instance.read(location.folder) is None else ():
+        if path != source.path and (folder := instances.get(path)) and (own := Instance.read(folder)):
+            fix = f"to keep its sandboxes and files, set controller.name to {own.name}"
+            tell("warning", "yellow", f"{short_path(path)} has itself run as an instance; {fix}")
     controller = Controller(source, location, ConsoleReporter(), writable=writable, policy=policy)
     controller.require_watchers_engine()
     return controller

@@ -1,8 +1,11 @@
 """Flags that several commands share."""
 
-from typing import Annotated
+from contextlib import suppress
+from typing import Annotated, Any
 
 import typer
+
+from sandctl_policy.errors import SandctlError
 
 Config = Annotated[
     str | None,
@@ -10,7 +13,7 @@ Config = Annotated[
         "--config",
         "-c",
         metavar="FILE",
-        help="The policy file. Default: $SANDCTL_CONFIG, then ./sandctl.yaml.",
+        help="The policy file. Default: $SANDCTL_CONFIG, ./sandctl.yaml, ~/.config/sandctl/sandctl.yaml, then OpenClaw's.",
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -21,9 +24,23 @@ Purge = Annotated[
     bool, typer.Option("--purge", help="Also delete private storage. Never an agent's own workspace.")
 ]
 Browser = Annotated[bool, typer.Option("--browser", help="Their browsers instead.")]
-Agent = Annotated[
-    str | None, typer.Option("--agent", metavar="ID", help="An agent. Default: the default one.")
-]
+
+
+def agent_option(text: str) -> Any:
+    return typer.Option("--agent", metavar="ID", help=text, autocompletion=_agents)
+
+
+def _agents(context: typer.Context) -> list[str]:
+    from sandctl.cli.opening import find_source
+
+    with suppress(SandctlError, OSError):
+        return list(find_source(context, context.params.get("config")).load_controller().agents)
+    return []
+
+
+Agent = Annotated[str | None, agent_option("An agent. Default: the default one.")]
+OnlyAgent = Annotated[str | None, agent_option("Only this agent's.")]
+OnlyUser = Annotated[str | None, typer.Option("--user", metavar="ID", help="Only this user's.")]
 Session = Annotated[
     str | None, typer.Option("--session", metavar="KEY", help="A session, or any key that `list` prints.")
 ]

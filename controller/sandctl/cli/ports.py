@@ -31,7 +31,7 @@ def _pair(text: str) -> tuple[int, int]:
 def forward(
     context: typer.Context,
     ports: Annotated[
-        list[str], typer.Argument(metavar="[LOCAL:]PORT...", help="`:PORT` takes any free local port.")
+        list[str], typer.Argument(metavar="[LOCAL:]PORT", help="`:PORT` takes any free local port.")
     ],
     config: options.Config = None,
     agent: options.Agent = None,

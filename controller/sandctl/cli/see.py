@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
 import typer
 
@@ -24,9 +24,9 @@ _COLOURS = {"running": "green", "stale": "yellow", "draining": "yellow", "waitin
 def list_(
     context: typer.Context,
     config: options.Config = None,
-    agent: Annotated[str | None, typer.Option("--agent", metavar="ID", help="Only this agent's.")] = None,
+    agent: options.OnlyAgent = None,
     session: options.Session = None,
-    user: Annotated[str | None, typer.Option("--user", metavar="ID", help="Only this user's.")] = None,
+    user: options.OnlyUser = None,
     chat: options.Chat = None,
     browser: options.Browser = False,
     as_json: options.Json = False,
@@ -113,6 +113,7 @@ def _status(controller: "Controller") -> "tuple[dict[str, Any], list[SandboxInfo
     try:
         survey = controller.reconciler.survey(targets)
         found, pending = sandboxes(survey), len(survey.plan.actions)
+        engine_error = controller.reconciler.context.engine.audit(mend=False)
     except EngineError as error:
         engine_error = str(error)
     policy_error = controller.policy_error or (watcher or {}).get("policyError")
@@ -166,7 +167,7 @@ def _show_status(report: dict[str, Any]) -> None:
             "watcher", f"running, pid {watcher.get('pid')}", None if engine["error"] else watcher.get("error")
         )
     counts = ", ".join(f"{count} {state}" for state, count in report["sandboxes"].items())
-    line("sandboxes", "unknown" if engine["error"] else counts or "none")
+    line("sandboxes", counts or ("unknown" if engine["error"] else "none"))
     for name in filter(report.get, ("browsers", "sockets")):
         line(name, ", ".join(f"{count} {state}" for state, count in report[name].items()))
     if report["note"]:

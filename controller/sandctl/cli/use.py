@@ -64,7 +64,7 @@ def _seconds(text: str | None) -> float | None:
 
 def exec_(
     context: typer.Context,
-    command: Annotated[list[str], typer.Argument(metavar="COMMAND...", help="A program and its arguments.")],
+    command: Annotated[list[str], typer.Argument(metavar="COMMAND", help="A program and its arguments.")],
     config: options.Config = None,
     agent: options.Agent = None,
     session: options.Session = None,

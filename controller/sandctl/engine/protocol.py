@@ -193,8 +193,8 @@ class Engine(Protocol):
 
     def build(self, folder: str, tag: str, progress: Progress) -> None: ...
 
-    def mend(self) -> None:
-        """Restores whatever the instance's containers share, where that was deleted or changed."""
+    def audit(self, *, mend: bool) -> str | None:
+        """What is wrong with whatever the instance's containers share. With `mend`, what it can't put right."""
 
     def release(self, instance_id: str) -> bool:
         """Removes that, once the instance has no container. Whether there was any."""

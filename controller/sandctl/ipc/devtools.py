@@ -30,7 +30,7 @@ async def join(connection: socket.socket, gate: Gate, state: State, open_browser
         )
         return
     try:
-        far = await asyncio.to_thread(open_browser, gate.key)
+        far = await asyncio.get_running_loop().run_in_executor(gate.waiting, open_browser, gate.key)
     except (SandctlError, OSError) as error:
         gate.note("tool", "browser", "error", reason=describe(error))
         await refuse(connection, 503, "this sandbox's browser is not up; on the host, see `sandctl events`")

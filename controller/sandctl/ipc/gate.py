@@ -36,6 +36,8 @@ class Gate:
         """Called whenever the policy may have changed."""
         self.checker = ThreadPoolExecutor(1, "sandctl-check")
         """For its large arguments. One thread, so that it can only ever keep itself waiting."""
+        self.waiting = ThreadPoolExecutor(8, "sandctl-wait")
+        """For its lookups and its browser's start, which likewise hold up no other sandbox."""
         self._state = state
         self._find_key = find_key
         self._now = now

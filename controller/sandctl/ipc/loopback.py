@@ -21,6 +21,8 @@ class Loopback:
         env, sockets = {}, {}
         # A loopback name that is allowed means the host's, and so must go through the proxy.
         own = [name for name in _LOCAL_NAMES if not target.egress.lists(name)]
+        # With both names taken, this one still leads to the sandbox's own loopback.
+        own = own if set(own) - {"::1"} else ["0.0.0.0", *own]
         if target.settings["egress.allow"]:
             sockets[PROXY_PORT] = EGRESS_SOCKET
             env = dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"), f"http://127.0.0.1:{PROXY_PORT}")
@@ -28,8 +30,6 @@ class Loopback:
             env |= {name.lower(): value for name, value in env.items()} | {"NODE_USE_ENV_PROXY": "1"}
         if target.browser:
             sockets[port := target.settings["browser.cdpPort"]] = BROWSER_SOCKET
-            env["SANDCTL_CDP_URL"] = (
-                f"http://{'localhost' if own[:1] == ['localhost'] else '127.0.0.1'}:{port}"
-            )
+            env["SANDCTL_CDP_URL"] = f"http://{own[0]}:{port}"
         program = ["python3", "-I", "-S", f"{SOCKETS}/forwarder.py"]
         return cls(env, {port: [*program, str(port), name] for port, name in sockets.items()})

@@ -4,17 +4,19 @@ import asyncio
 import re
 import socket
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor
 from contextlib import suppress
 from typing import Any
 
 import h11
 
 from sandctl.ipc.gate import Gate
-from sandctl.ipc.relay import only_while, receive, refuse, relay, send
+from sandctl.ipc.relay import HalfOpen, only_while, receive, refuse, relay, send
 from sandctl_policy.egress import Address, address_in, authority, split_authority
 
-_HEAD_PATIENCE, _CONNECT_PATIENCE = 30.0, 10.0
+_HEAD_PATIENCE, _LOOKUP_PATIENCE, _CONNECT_PATIENCE = 30.0, 20.0, 10.0
+# A client that has stopped writing has most likely gone.
+_ABANDONED_AFTER = 10.0
 _MOST_ADDRESSES = 4
 _HOP_BY_HOP = {
     b"connection",
@@ -25,14 +27,13 @@ _HOP_BY_HOP = {
     b"upgrade",
     b"host",
 }
-# Their own, so that names that are slow to resolve hold up nothing else.
-_lookups = ThreadPoolExecutor(32, "sandctl-lookup")
 
 
-async def resolve(host: str) -> list[Address]:
-    found = await asyncio.get_running_loop().run_in_executor(
-        _lookups, socket.getaddrinfo, host, None, 0, socket.SOCK_STREAM
-    )
+async def resolve(host: str, threads: Executor) -> list[Address]:
+    async with asyncio.timeout(_LOOKUP_PATIENCE):
+        found = await asyncio.get_running_loop().run_in_executor(
+            threads, socket.getaddrinfo, host, None, 0, socket.SOCK_STREAM
+        )
     return list(dict.fromkeys(filter(None, (address_in(str(entry[4][0])) for entry in found))))
 
 
@@ -109,9 +110,9 @@ class Proxy:
         if target is None or not target.egress.allows_name(host, port):
             raise _Refusal(403, f"{self._named} is not allowed; add it to {key}")
         try:
-            found = [literal] if (literal := address_in(host)) else await resolve(host)
+            found = [literal] if (literal := address_in(host)) else await resolve(host, self._gate.waiting)
         except OSError as error:
-            raise _Refusal(502, f"can't resolve {host} ({error.strerror})") from None
+            raise _Refusal(502, f"can't resolve {host} ({error.strerror or 'no answer'})") from None
         usable, problem = (
             [address for address in found if target.egress.allows_address(address, port)],
             "no address",
@@ -142,6 +143,9 @@ class Proxy:
                 ):
                     await send(far, origin.send(event))
                     if isinstance(event, h11.EndOfMessage):
+                        while await receive(self._client):
+                            pass
+                        half_open.begin()
                         return
             answering.cancel()
 
@@ -153,15 +157,19 @@ class Proxy:
                             status_code=event.status_code, reason=event.reason, headers=_end_to_end(event)
                         )
                     await send(self._client, self._parser.send(event) or b"")
+                    half_open.progress()
                     if isinstance(event, h11.EndOfMessage):
                         return
             except h11.ProtocolError:
                 if self._parser.our_state is h11.SEND_RESPONSE:
+                    uploading.cancel()  # since this reads the client too
+                    await asyncio.wait([uploading])
                     await refuse(self._client, 502, f"{self._named} gave no valid answer")
             finally:
                 uploading.cancel()
 
-        async with asyncio.TaskGroup() as group:
+        half_open = HalfOpen(_ABANDONED_AFTER)
+        async with half_open.deadline, asyncio.TaskGroup() as group:
             uploading, answering = group.create_task(upload()), group.create_task(answer())
 
 

@@ -9,7 +9,6 @@ from sandctl.ipc.gate import Gate
 
 CHUNK = 512 * 1024
 MOST_STREAMS = 256
-# One side has ended, and the other may never notice.
 _HALF_OPEN_PATIENCE = 300.0
 
 
@@ -23,22 +22,34 @@ async def send(connection: socket.socket, data: bytes) -> None:
     await asyncio.get_running_loop().sock_sendall(connection, data)
 
 
+class HalfOpen:
+    """Once one side has ended, the other may never notice. It gets `patience` from its last sign of life."""
+
+    def __init__(self, patience: float) -> None:
+        self.deadline = asyncio.timeout(None)
+        self._patience = patience
+
+    def begin(self) -> None:
+        if not self.deadline.expired():
+            self.deadline.reschedule(asyncio.get_running_loop().time() + self._patience)
+
+    def progress(self) -> None:
+        if self.deadline.when() is not None:
+            self.begin()
+
+
 async def relay(sandbox: socket.socket, far: socket.socket) -> None:
     async def one_way(source: socket.socket, sink: socket.socket) -> None:
         with suppress(OSError):
             while data := await receive(source):
                 await send(sink, data)
-                if deadline.when() is not None:
-                    extend()
+                half_open.progress()
         with suppress(OSError):
             sink.shutdown(socket.SHUT_WR)
-        extend()
+        half_open.begin()
 
-    def extend() -> None:
-        if not deadline.expired():
-            deadline.reschedule(asyncio.get_running_loop().time() + _HALF_OPEN_PATIENCE)
-
-    async with asyncio.timeout(None) as deadline, asyncio.TaskGroup() as group:
+    half_open = HalfOpen(_HALF_OPEN_PATIENCE)
+    async with half_open.deadline, asyncio.TaskGroup() as group:
         group.create_task(one_way(sandbox, far))
         group.create_task(one_way(far, sandbox))
 

@@ -4,6 +4,7 @@ import asyncio
 import importlib
 import json
 import os
+import resource
 import socket
 import threading
 import weakref
@@ -34,6 +35,12 @@ _CROWDED = {
     "code": TOO_MANY,
     "message": f"this sandbox already has {MOST_CONNECTIONS} connections; close one",
 }
+
+
+def _most_in_all() -> int:
+    """Each takes up to three descriptors, and the process that serves them needs some for itself."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return limit // 4 if limit > 0 else 2**20
 
 
 def _identity(path: str) -> tuple[int, int] | None:
@@ -115,6 +122,12 @@ class Server:
                 self._loop.remove_reader(listener)
                 self._loop.call_later(1, self._listen, listener, gate, handle)
                 return
+            if len(self._tasks) >= _most_in_all():
+                gate.note_flood(
+                    "egress", "too many connections from all sandboxes; raise this process's `ulimit -n`"
+                )
+                connection.close()
+                return
             connection.setblocking(False)
             keep_from_children(connection)
             self._start(self._guarded(connection, handle(connection, gate)))
@@ -166,12 +179,11 @@ class Server:
     async def _counted(
         self, connection: socket.socket, gate: Gate, serve: Callable[[], Awaitable[None]]
     ) -> None:
-        if not gate.streams.take(1, MOST_STREAMS):
+        most = min(MOST_STREAMS, _most_in_all() // 4)
+        if not gate.streams.take(1, most):
             gate.note_flood("egress", "too many connections")
-            if gate.streams.take(1, 2 * MOST_STREAMS):  # past that, not even an answer
-                serve = partial(
-                    refuse, connection, 429, f"this sandbox already has {MOST_STREAMS} connections"
-                )
+            if gate.streams.take(1, 2 * most):  # past that, not even an answer
+                serve = partial(refuse, connection, 429, f"this sandbox already has {most} connections")
             else:
                 return
         try:

@@ -47,7 +47,7 @@ class Sockets:
         self._state = state
         self._reporter = reporter
         self._now = now
-        self._leading = False
+        self.leading = False
         self._lock = threading.RLock()
         self._server: Server | None = None
         self._wanted: set[str] = set()
@@ -64,14 +64,14 @@ class Sockets:
             return self._server
 
     def lead(self, leading: bool) -> None:
-        self._leading = leading
+        self.leading = leading
 
     def _is_ours(self, folder: str) -> bool:
         return self._server is not None and self._server.serves(folder)
 
     def served(self, folder: str) -> bool | None:
         """None where it is not, and no watcher runs that should."""
-        if self._leading:
+        if self.leading:
             return self._is_ours(folder)
         return answers(folder) or (False if self._state.locks.watcher().held_exclusively() else None)
 
@@ -80,7 +80,7 @@ class Sockets:
         with self._lock:
             if self._closed.is_set() or self._is_ours(folder):
                 return
-            if self._leading:
+            if self.leading:
                 self.server.serve(folder)
                 return
             if or_here:
@@ -101,7 +101,7 @@ class Sockets:
 
     def _stand_by(self) -> None:
         while not self._closed.wait(_STANDBY_POLL):
-            if self._leading or self._state.locks.watcher().held_exclusively():
+            if self.leading or self._state.locks.watcher().held_exclusively():
                 continue
             for folder in list(self._wanted):
                 if not os.path.isdir(folder):

@@ -50,6 +50,10 @@ class Slots:
     def exists(self, slot: str) -> bool:
         return os.path.exists(self._file(slot, "claim.json"))
 
+    def is_untouched(self, slot: str) -> bool:
+        """Not even a purge that was cut short has left anything of it."""
+        return not os.path.lexists(os.path.join(self._folder, slot))
+
     def find(self, slot: str) -> Claim | None:
         stored = read_json(self._file(slot, "claim.json"))
         if stored is None:
@@ -131,14 +135,17 @@ class Slots:
             write_json(self._file(slot, "claim.json"), content, replace=False)
         return self.claim(slot, key, root)
 
-    def initialised(self, slot: str) -> bool:
-        return os.path.exists(self._file(slot, "initialised"))
+    def initialised(self, slot: str) -> str | None:
+        """The digest of the `initCommand` that has run, if one has."""
+        with suppress(FileNotFoundError), open(self._file(slot, "initialised")) as file:
+            return file.read()
+        return None
 
-    def set_initialised(self, slot: str, done: bool) -> None:
-        if done:
-            write_bytes(self._file(slot, "initialised"), b"")
-        else:
+    def set_initialised(self, slot: str, digest: str | None) -> None:
+        if digest is None:
             remove_file(self._file(slot, "initialised"))
+        else:
+            write_bytes(self._file(slot, "initialised"), digest.encode())
 
     def shelve(self, slot: str, shelved: Shelved) -> None:
         content = {"lastUsed": shelved.since, "workspaceDays": shelved.keep_days}
@@ -157,7 +164,7 @@ class Slots:
     def purge(self, slot: str) -> None:
         """The claim goes last, so that storage that could not be deleted is still tracked."""
         if claim := self.find(slot):
-            self.set_initialised(slot, False)
+            self.set_initialised(slot, None)
             delete_tree(claim.storage)
         delete_tree(os.path.join(self._folder, slot))
         if claim:

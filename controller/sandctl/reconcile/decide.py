@@ -226,8 +226,8 @@ class Decider:
         if difference.limits and not self._snapshot.capabilities.updates_limits:
             return "this engine can't change limits in place"
         if difference.limits and difference.lowers_limits and current.busy:
-            return "lowering a limit in place could end running work"
-        if blueprint.spec.init and not self._found.initialised:
+            return f"{difference.summary()}, and doing that in place could end running work"
+        if blueprint.spec.init and self._found.initialised is None:
             return "initCommand has not run yet"
         return self._intent.renew
 

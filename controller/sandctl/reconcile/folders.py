@@ -8,6 +8,7 @@ from dataclasses import replace
 from sandctl.errors import SandboxFailed, StateError
 from sandctl.ipc.folder import furnish
 from sandctl.ledger.disk import private_folder
+from sandctl.ledger.records import Record
 from sandctl.reconcile import labels
 from sandctl.reconcile.context import Context
 from sandctl.reconcile.desired import Blueprint
@@ -68,6 +69,7 @@ def prepare(
     if spare_agent(key):  # what an earlier one's set-up left was made under another policy
         purge(context, key)
     state.slots.settle(place_of(context.engine))
+    had_claim = state.slots.exists(slot)
     claim = state.slots.claim(slot, key, blueprint.target.settings["workspaceRoot"])
     storage, sockets = claim.storage, state.slots.sockets(claim.origin, policy.controller["ipcDir"])
     private = {_guarded(os.path.dirname(sockets))}
@@ -77,7 +79,13 @@ def prepare(
     context.sockets.serve(sockets, or_here=bool(spec.setup or spec.init))
     volumes = context.engine.volumes
     if not (volumes.exists(claim.origin) if volumes else os.path.isdir(storage)):
-        state.slots.set_initialised(slot, False)
+        state.slots.set_initialised(slot, None)
+        if had_claim and (
+            state.slots.shelved(slot) or (state.ledger.record(key) or Record(key)).first_served
+        ):
+            reason = "it was deleted, and not by sandctl"
+            state.events.add(context.clock.now(), "action", key, "create storage", "done", reason=reason)
+            context.reporter.warning("the sandbox's storage is gone, so it starts empty", sandbox=key)
     own = [
         Mount("home", HOME, True),
         *[Mount("workspace", spec.workdir, True)] * (spec.workspace_access != "rw"),
@@ -161,10 +169,17 @@ def _check_host_paths(context: Context, key: str, spec: ContainerSpec) -> None:
     found = os.stat(spec.workspace)
     if not stat.S_ISDIR(found.st_mode):
         raise SandboxFailed(f"{spec.workspace} is not a folder; correct the agent's workspace")
-    if ids and spec.workspace_access == "rw":
-        bits = found.st_mode >> (6 if found.st_uid == ids[0] else 3 if found.st_gid == ids[1] else 0)
-        if not bits & 0o2:
-            fix = f"run `chown -R {spec.user}` on it, or set docker.user to its owner"
-            context.reporter.warning(
-                "the sandbox can't write its workspace", sandbox=key, path=spec.workspace, fix=fix
-            )
+    if fix := unwritable_workspace(spec):
+        context.reporter.warning(
+            "the sandbox can't write its workspace", sandbox=key, path=spec.workspace, fix=fix
+        )
+
+
+def unwritable_workspace(spec: ContainerSpec) -> str | None:
+    """The fix, where its user can't write an `rw` workspace."""
+    if not (ids := _ids(spec)) or spec.workspace_access != "rw" or not os.path.isdir(spec.workspace or ""):
+        return None
+    found = os.stat(spec.workspace or "")
+    if found.st_mode >> (6 if found.st_uid == ids[0] else 3 if found.st_gid == ids[1] else 0) & 0o2:
+        return None
+    return f"run `chown -R {spec.user}` on it" + (", or set docker.user to its owner" if found.st_uid else "")

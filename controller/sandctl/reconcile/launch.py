@@ -16,7 +16,7 @@ from sandctl.reconcile.obstacles import obstacles
 from sandctl_policy.changes import compare
 from sandctl_policy.identity import container_name
 from sandctl_policy.policy import Policy
-from sandctl_policy.spec import BROWSER_PROGRAM, OWN_IMAGE, Mount
+from sandctl_policy.spec import BROWSER_PROGRAM, Mount
 from sandctl_policy.units import format_duration
 
 _EXIT_ATTEMPTS = 5
@@ -71,9 +71,9 @@ class Launcher:
                 self._await_browser(applied.policy, container, blueprint)
             for argv in Loopback.of(blueprint.target).listeners.values() if spec.init or spec.setup else ():
                 capture(self._engine, container.id, argv, probe.PATIENCE)
-            if spec.init and not state.slots.initialised(slot):
+            if spec.init and state.slots.initialised(slot) is None:
                 self._run(applied, key, blueprint, container, "initCommand", spec.init)
-                state.slots.set_initialised(slot, True)
+                state.slots.set_initialised(slot, blueprint.live["docker.initCommand"])
             if spec.setup:
                 self._run(applied, key, blueprint, container, "setupCommand", spec.setup)
             state.require_present()
@@ -95,7 +95,7 @@ class Launcher:
                 if details.outlook == "no room" and crowded:
                     raise NoRoom(details.reason)
                 if details.outlook == "hopeless":
-                    raise _cannot_start(details, blueprint)
+                    raise SandboxFailed(f"the container can't start: {details.reason}")
                 if waited > patience:
                     late = f"{format_duration(patience)} (controller.rollout.startTimeout)"
                     raise SandboxFailed(f"the container did not start within {late}: {details.reason}")
@@ -107,7 +107,7 @@ class Launcher:
         finally:
             self._context.reporter.progress(subject, None)
         if details.status == "stopped" and details.exit_code is None:
-            raise _cannot_start(details, blueprint)
+            raise SandboxFailed(f"the container can't start: {details.reason}")
 
     def _require_wanted(self, applied: Applied, key: str, blueprint: Blueprint, container: Container) -> None:
         self._context.check_open()
@@ -211,21 +211,13 @@ class Launcher:
         raise SetupFailed(message, result.exit_code, policy.redact(result.output))
 
 
-def _cannot_start(details: Details, blueprint: Blueprint) -> SandboxFailed:
-    fix = ""
-    if "Image" in details.reason and OWN_IMAGE.fullmatch(blueprint.spec.image):
-        fix = "; sandctl-* names are never pulled, so push it to a registry, and name that in docker.image"
-    elif "Image" in details.reason:
-        fix = "; correct docker.image, or give the namespace's default service account a pull secret"
-    return SandboxFailed(f"the container can't start: {details.reason}{fix}")
-
-
 def require_limits(details: Details, blueprint: Blueprint) -> None:
     """An engine may accept a limit and drop it, as where a cgroup controller is missing."""
     if dropped := compare(details.limits.fields(), blueprint.spec.limits.fields()):
         named = ", ".join(f"{change.field} (asked for {change.new}, got {change.old})" for change in dropped)
         raise SandboxFailed(
-            f"the engine did not apply {named}; enable that cgroup controller for it", attempts=1
+            f"the engine did not apply {named}; enable that cgroup controller for it, or ask for what it gives",
+            attempts=1,
         )
 
 

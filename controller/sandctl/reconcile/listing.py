@@ -41,6 +41,8 @@ class SandboxInfo:
             "containerName": self.name,
             "sessionKey": self.key,
             "agentId": self.agent,
+            "userId": self.user,
+            "chatId": self.chat,
             "running": self.running,
             "busy": self.busy,
             "state": self.state,

@@ -152,6 +152,7 @@ class Observer:
         changing = bool(pending) and self._state.locks.sandbox(slot).held_exclusively()
         origin = containers[0].labels[labels.SLOT] if containers else self._state.origin(key)
         spent = spare_agent(key) is not None and self._state.slots.is_spent(slot)
+        claim = self._state.slots.find(slot) if spare_agent(key) else None
         has_storage = bool(containers) or self._state.slots.exists(slot)
         initialised = self._state.slots.initialised(slot)
         up = (
@@ -173,6 +174,7 @@ class Observer:
             sockets,
             origin,
             spent,
+            os.path.dirname(os.path.dirname(claim.storage)) if claim else None,
         )
 
     def _socket_state(self, folder: str) -> SocketState:

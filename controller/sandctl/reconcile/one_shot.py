@@ -47,8 +47,8 @@ class _Pass:
                 self._finish(has_deadlines=True)
                 self._reconciler.context.check_open()
                 self._reconciler.context.clock.sleep(POLL / 5)
-        self._reconciler.tidy(last.snapshot)
-        return self._report(first, last)
+        problem = self._reconciler.tidy(last.snapshot)
+        return self._report(first, last) | ({"error": problem} if problem else {})
 
     def _chosen(self, survey: Survey) -> list[Decision]:
         return [d for key, d in survey.plan.decisions.items() if self._only is None or key in self._only]

@@ -16,10 +16,14 @@ def claim_spare(reconciler: Reconciler, key: str) -> tuple[Container, Applied] |
     state = reconciler.state
     targets = state.applied.current().targets
     agent = targets.pool_for(key)
-    if agent is None or state.slots.exists(state.slot(key)):
+    if agent is None or not state.slots.is_untouched(state.slot(key)):
         return None
     with reconciler.converger.locked(key):
-        spares = [] if state.slots.exists(state.slot(key)) else state.ledger.served_keys(spare_key(agent, ""))
+        spares = (
+            state.ledger.served_keys(spare_key(agent, ""))
+            if state.slots.is_untouched(state.slot(key))
+            else []
+        )
         claimed = next(filter(None, (_claim(reconciler, spare, key) for spare in spares)), None)
     state.ledger.lift_holds(spare_key(agent, ""))
     # No event of the engine's tells the watcher that its pool is short.

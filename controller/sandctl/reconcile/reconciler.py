@@ -40,7 +40,14 @@ class Reconciler:
         clock = clock or WallClock()
         sockets, connections = Sockets(state, reporter, clock.now), Connections(engine)
         self.context = Context(
-            state, engine, connections, sockets, Tunnels(connections), Work(state, engine), reporter, clock
+            state,
+            engine,
+            connections,
+            sockets,
+            Tunnels(connections, lambda: sockets.leading),
+            Work(state, engine),
+            reporter,
+            clock,
         )
         self.state = state
         self.observer = Observer(self.context)
@@ -102,18 +109,20 @@ class Reconciler:
                 )
         return started
 
-    def tidy(self, snapshot: Snapshot) -> None:
-        """Clears what containers that were removed by others have left behind, and mends what the rest share."""
+    def tidy(self, snapshot: Snapshot) -> str | None:
+        """Clears what containers that were removed by others have left behind, and mends what the rest share.
+
+        Returns what is wrong with that still.
+        """
         existing = {seen.container.id for found in snapshot.sandboxes.values() for seen in found.containers}
         self.state.ledger.drop_retirements(existing, self.context.clock.now() - _RETIREMENTS_KEPT)
         self.state.processes.tidy(existing)
-        if any(found.current for found in snapshot.sandboxes.values()):
-            self.context.engine.mend()
         for container_id in set(self.state.locks.leased()) - existing:
             lease = self.state.locks.lease(container_id)
             if lease.acquire(wait=False):
                 lease.delete()
                 lease.release()
+        return self.context.engine.audit(mend=True)
 
     def other_instances(self) -> list[str]:
         found = self.context.engine.containers({labels.INSTANCE: None})

@@ -33,13 +33,16 @@ class Found:
     pending: tuple[Seen, ...] = ()
     old: tuple[Seen, ...] = ()
     has_storage: bool = False
-    initialised: bool = False
+    initialised: str | None = None
+    """The digest of the `initCommand` that has run."""
     changing: bool = False
     sockets: Mapping[str, SocketState] = field(default_factory=dict)
     """By folder, for the containers that are up."""
     origin: str = ""
     spent: bool = False
     """Of a spare: it has been given out, or a claim on it was cut short."""
+    root: str | None = None
+    """Of a spare: the `workspaceRoot` that it was made under."""
 
     @property
     def containers(self) -> tuple[Seen, ...]:

@@ -84,11 +84,13 @@ class PolicySource:
     def locate(self) -> Location:
         """Finds the instance even where the file is broken, lacks its variables, or is not approved."""
         loader = Loader(self.origin, self.environ, name=self.name)
+        folder = self.registry.read().instances.get(self.path or "")
         try:
             controller = loader.controller()
             self.require_trust(loader.files.seen)
+            if folder not in (None, controller["stateDir"]):  # a misspelt `name` must not pass for a move
+                self.load_controller()
         except PolicyError:
-            folder = self.registry.read().instances.get(self.path or "")
             if folder is None:
                 raise
             return Location(folder, os.path.basename(folder))

@@ -26,13 +26,14 @@ def surplus(targets: Targets, snapshot: Snapshot) -> set[str]:
 def as_a_spare(decision: Decision, found: Found) -> Decision:
     """Turns a decision that would replace or put away its container into one that removes all of it."""
     blueprint, reason = decision.blueprint, None
-    had = found.record.settings if found.record else None
     if blueprint is None:
         reason = decision.status.reason
     elif not decision.intent.admitted:
         reason = "the pool is smaller, or maxContainers is reached"
-    elif found.current and had and had.get("docker.initCommand") != blueprint.live.get("docker.initCommand"):
+    elif found.current and found.initialised != blueprint.live["docker.initCommand"]:
         reason = "docker.initCommand changed"
+    elif found.current and found.root not in (None, blueprint.target.settings["workspaceRoot"]):
+        reason = "workspaceRoot changed"
     elif outdated := next((action for action in decision.actions if isinstance(action, Recreate)), None):
         reason = outdated.reason
     if reason is None:

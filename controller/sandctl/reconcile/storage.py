@@ -18,7 +18,7 @@ def purge(context: Context, key: str) -> None:
     """Deletes the private storage. The claim goes last, so that what could not be deleted is still tracked."""
     slots, slot = context.state.slots, context.state.slot(key)
     if (volumes := context.engine.volumes) and (claim := slots.find(slot)):
-        slots.set_initialised(slot, False)
+        slots.set_initialised(slot, None)
         volumes.remove(claim.origin)
     slots.purge(slot)
 

@@ -9,6 +9,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from sandctl.channel.connections import Connections
 from sandctl.channel.transport import Running, Transport
@@ -22,10 +23,12 @@ from sandctl_policy.spec import SOCKETS
 
 # Each costs two threads, and a sandbox decides how many it opens.
 _MOST_AT_ONCE = 300
+Waiting = Callable[[], Running | None]
 
 
 class Tunnels:
-    def __init__(self, connections: Connections) -> None:
+    def __init__(self, connections: Connections, is_watcher: Callable[[], bool]) -> None:
+        self._is_watcher = is_watcher
         self._connections = connections
         self._opened: weakref.WeakKeyDictionary[Transport, threading.Event] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
@@ -46,8 +49,9 @@ class Tunnels:
             _fill(transport, fields.get("docker.user"))
             room = threading.Semaphore(_MOST_AT_ONCE)
             for name in contents.SOCKET_NAMES:
-                if waiting := transport.accept(f"{SOCKETS}/{name}"):
-                    arguments = (transport, waiting, name, folder, room)
+                accept = partial(self._accept, transport, name)
+                if waiting := accept():
+                    arguments = (accept, waiting, os.path.join(folder, name), room)
                     threading.Thread(
                         target=_carry_on, args=arguments, name="sandctl-tunnel", daemon=True
                     ).start()
@@ -56,6 +60,9 @@ class Tunnels:
             raise
         finally:
             ready.set()
+
+    def _accept(self, transport: Transport, name: str) -> Waiting | None:
+        return transport.accept(f"{SOCKETS}/{name}", lead=self._is_watcher())
 
     def open_ahead(self, container: Container) -> None:
         def attempt() -> None:
@@ -78,17 +85,16 @@ def _fill(transport: Transport, user: str | None) -> None:
 
 
 def _carry_on(
-    transport: Transport,
-    waiting: Callable[[], Running | None] | None,
-    name: str,
-    folder: str,
+    accept: Callable[[], Waiting | None],
+    waiting: Waiting | None,
+    path: str,
     room: threading.Semaphore,
 ) -> None:
     from sandctl.channel.joining import join
 
     def carry(far: Running) -> None:
         try:
-            near = sockets.connect(os.path.join(folder, name), 5)
+            near = sockets.connect(path, 5)
         except OSError:
             far.cancel(abandon=True)
         else:
@@ -101,4 +107,4 @@ def _carry_on(
         while waiting and (far := waiting()):
             room.acquire()
             threading.Thread(target=carry, args=(far,), name="sandctl-tunnelled", daemon=True).start()
-            waiting = transport.accept(f"{SOCKETS}/{name}")
+            waiting = accept()

@@ -12,7 +12,7 @@ from sandctl.reconcile.planner import plan_one
 from sandctl.reconcile.pool import claim_spare
 from sandctl.reconcile.reconciler import Reconciler
 from sandctl.reconcile.snapshot import Found
-from sandctl_policy.identity import owner_of
+from sandctl_policy.identity import is_browser, owner_of
 from sandctl_policy.units import format_duration
 
 _USE = Intent(use=True, patient=True)
@@ -36,10 +36,11 @@ def note_use(reconciler: Reconciler, key: str) -> None:
     """Raises where the policy allows no such sandbox."""
     targets = reconciler.state.applied.current().targets
     targets.get(key)
-    for used in dict.fromkeys((owner_of(key), key)):
-        reconciler.state.ledger.use(
-            used, reconciler.context.clock.now(), claimed=used not in targets.declared
-        )
+    ledger, now = reconciler.state.ledger, reconciler.context.clock.now()
+    ledger.use(key, now, claimed=key not in targets.declared)
+    # It lifts no hold on a browser's sandbox, or that could call off its own stop.
+    if is_browser(key):
+        ledger.change(owner_of(key), last_used=now)
 
 
 def look(reconciler: Reconciler, key: str, intent: Intent) -> tuple[Applied, Found, Decision]:

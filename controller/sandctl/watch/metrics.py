@@ -99,7 +99,8 @@ class Metrics:
                     self._actions.labels(event.name, event.outcome).inc()
                 elif event.kind == "tool":
                     self._calls.labels(event.outcome).inc()
-                    self._call_time.observe(event.duration or 0)
+                    if event.duration is not None:
+                        self._call_time.observe(event.duration)
                 elif event.kind == "egress":
                     self._egress.labels(event.outcome).inc()
                 if event.kind in ("action", "policy", "server") and event.outcome != "done":
@@ -134,13 +135,18 @@ def _serve(address: str, metrics: Metrics) -> http.server.HTTPServer:
                 self.send_response(status)
                 self.send_header("Content-Type", CONTENT_TYPE_LATEST)
                 self.end_headers()
-                self.wfile.write(body)
+                self.wfile.write(body if self.command == "GET" else b"")
+
+        do_HEAD = do_GET
 
         def log_message(self, format: str, *args: Any) -> None:
             pass
 
     class Server(http.server.ThreadingHTTPServer):
         address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+
+        def handle_error(self, request: Any, client_address: Any) -> None:
+            """A client has gone, which is nothing to print a traceback for."""
 
     server = Server((host, port or 0), Handler)
     keep_from_children(server.socket)

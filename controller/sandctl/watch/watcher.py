@@ -23,6 +23,7 @@ from sandctl.watch.file_trigger import FileTrigger
 from sandctl.watch.reload import Reloader
 from sandctl_policy.errors import SandctlError
 from sandctl_policy.identity import spare_agent
+from sandctl_policy.units import format_duration
 
 if TYPE_CHECKING:
     from sandctl.watch.metrics import Metrics
@@ -51,6 +52,7 @@ class Watcher:
         self._metrics: Metrics | None = None
         self._unusable_address: str | None = None
         self._pass_was_busy = False
+        self._unsound: str | None = None
         self._thread = threading.Thread(target=self._run_reporting, name="sandctl-watcher", daemon=True)
 
     def start(self) -> None:
@@ -127,7 +129,7 @@ class Watcher:
         policy_error = self._reloader.error
         self._status |= {"error": problem, "policyError": policy_error and str(policy_error)}
         if self._metrics:
-            self._metrics.turned(failed=problem is not None, policy_valid=policy_error is None)
+            self._metrics.turned(failed=bool(problem or self._unsound), policy_valid=policy_error is None)
         with suppress(OSError):  # a full disk must not end the loop
             publish_status(self._state, self._status)
 
@@ -172,8 +174,10 @@ class Watcher:
                     reconciler.context.tunnels.open_ahead(seen.container)
         if self._metrics:
             self._metrics.passed(survey, reconciler.state.applied.current().policy.controller["resync"])
-        if resync:
-            reconciler.tidy(survey.snapshot)
+        if resync and self._unsound != (unsound := reconciler.tidy(survey.snapshot)):
+            self._unsound = unsound
+            if unsound:
+                self._reporter.error("sandboxes are not confined as declared", error=unsound)
         now = reconciler.context.clock.now()
         delays = [decision.wake_at - now for decision in decisions if decision.wake_at is not None]
         if delays := delays + [until - began for until in self._paused.copy().values()]:
@@ -189,9 +193,17 @@ class Watcher:
         now = self._reconciler.context.clock.now()
         for decision in decisions:
             for action in decision.actions:
+                fields = {
+                    "sandbox": action.key,
+                    "action": action.verb,
+                    "resource": action.resource,
+                    "reason": action.reason,
+                }
                 if action.due <= now and not self._reconciler.in_hand(decision.key):
-                    self._reporter.info(
-                        "applying", sandbox=action.key, action=action.verb, reason=action.reason
+                    self._reporter.info("applying", **fields)
+                elif action.due > now and decision.notes.get("orphaned_at"):
+                    self._reporter.warning(
+                        "to be pruned", **fields, within=format_duration(round(action.due - now))
                     )
 
     def _finished(self, key: str, future: Future[Result]) -> None:

@@ -145,6 +145,8 @@ SANDBOX = section(
 TOOLS = host_section(
     "What a sandboxed agent may call.",
     deny=texts("Tools denied everywhere, sandboxes included."),
+    allow=unused("OpenClaw's further filter on an agent's tools."),
+    profile=unused("OpenClaw's named sets of tools."),
     sandbox=section(
         "Tool policy inside sandboxes.",
         tools=section(

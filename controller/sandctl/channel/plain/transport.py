@@ -110,7 +110,7 @@ class Plain:
         running.cancel(abandon=True)
         return None
 
-    def accept(self, path: str) -> None:
+    def accept(self, path: str, *, lead: bool) -> None:
         return None
 
     def _script(

@@ -19,8 +19,9 @@ if TYPE_CHECKING:
     from sandctl.channel.resident.call import Call, Request, Task
 
 _NO_MORE_WRITES = 1
-_turns: dict[str, int] = {}
-_listeners: dict[str, socket.socket] = {}
+_LOOK_EVERY = 0.25
+_locks: dict[str, int] = {}
+_listeners: dict[str, tuple[socket.socket, int]] = {}
 
 
 def is_free(port: int) -> bool:
@@ -55,36 +56,58 @@ def connect(call: Call, request: Request) -> Task:
 
 def accept(call: Call, request: Request) -> Task:
     """The next connection to a socket that stands in for one of the host's."""
-    import socket
-
-    path = request["path"]
-    if path not in _listeners:
-        # Each of the host's processes has its own copy of this program, and one of them listens at a time.
-        while not _take_turn(os.path.dirname(path)):
-            yield [], [], 0.1
-        _listeners[path] = listener = socket.socket(socket.AF_UNIX)
-        with suppress(FileNotFoundError):
-            os.unlink(path)
-        listener.bind(path)
-        listener.listen(128)
-        listener.setblocking(False)
-    listener = _listeners[path]
+    path, connection = request["path"], None
     while True:
+        if _is_in_charge(os.path.dirname(path), request["lead"]):
+            _listen(path)
+        listener = _listeners.get(path, (None, 0))[0]
         with suppress(BlockingIOError):
-            connection, _ = listener.accept()
+            connection = listener and listener.accept()[0]
+        if connection:
             break
-        yield [listener.fileno()], [], None
+        yield [listener.fileno()] if listener else [], [], _LOOK_EVERY
     with connection:
         connection.setblocking(False)
         return (yield from _carry(call, connection))
 
 
-def _take_turn(folder: str) -> bool:
-    """The lock lasts until this program ends."""
-    if folder not in _turns:
-        _turns[folder] = os.open(folder, os.O_RDONLY)
+def _listen(path: str) -> None:
+    """Again, where the socket was deleted or taken over."""
+    import socket
+
+    with suppress(FileNotFoundError):
+        if os.lstat(path).st_ino == _listeners.get(path, (None, 0))[1]:
+            return
+    listener, temporary = socket.socket(socket.AF_UNIX), f"{path}.{os.getpid()}"
+    listener.bind(temporary)
+    listener.listen(128)
+    listener.setblocking(False)
+    _listeners[path] = listener, os.lstat(temporary).st_ino
+    os.rename(temporary, path)
+
+
+def _is_in_charge(folder: str, lead: bool) -> bool:
+    """Each of the host's processes has its own copy of this program, and one of them listens at a time.
+
+    The watcher's goes first, since a connection ends with the process that carries it.
+    """
+    mark = os.path.join(folder, ".watcher")
+    if lead:
+        return _lock(mark, os.O_CREAT)
+    with suppress(FileNotFoundError), open(mark) as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+    return _lock(folder, 0)
+
+
+def _lock(path: str, flags: int) -> bool:
+    """It lasts until this program ends."""
+    if path not in _locks:
+        _locks[path] = os.open(path, os.O_RDONLY | flags, 0o600)
     with suppress(BlockingIOError):
-        fcntl.flock(_turns[folder], fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(_locks[path], fcntl.LOCK_EX | fcntl.LOCK_NB)
         return True
     return False
 

@@ -223,7 +223,7 @@ class DockerEngine:
     def build(self, folder: str, tag: str, progress: Progress) -> None:
         images.build(self._client, folder, tag, progress, on_host_network=self._is_podman)
 
-    def mend(self) -> None:
+    def audit(self, *, mend: bool) -> None:
         """Its containers share nothing."""
 
     def release(self, instance_id: str) -> bool:

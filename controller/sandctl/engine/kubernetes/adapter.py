@@ -1,12 +1,14 @@
 """The engine Protocol on Pods. A container's id is its Pod's name, and its phase is a label."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from secrets import token_hex
 
 from sandctl.engine.kubernetes import execs, manifests, pods, trial
 from sandctl.engine.kubernetes.client import Client, Json
 from sandctl.engine.kubernetes.events import PodEvents
-from sandctl.engine.kubernetes.fence import Fence
+from sandctl.engine.kubernetes.fence import Breach, Fence
+from sandctl.engine.kubernetes.volumes import Claims
 from sandctl.engine.protocol import (
     INSTANCE,
     Capabilities,
@@ -33,34 +35,18 @@ _CAPABILITIES = Capabilities(
     queues=True,
     holds_images=False,
 )
-_VOLUME_LABELS = (INSTANCE, "sandctl.name", "sandctl.slot", "sandctl.key")
 
 
-class Claims:
-    def __init__(self, client: Client) -> None:
-        self._client = client
-
-    def path(self, volume: str) -> str:
-        return f"persistentvolumeclaims/sandctl-{volume}"
-
-    def exists(self, volume: str) -> bool:
-        return self._client.find("GET", self.path(volume)) is not None
-
-    def provide(self, volume: str, labels: Mapping[str, str], settings: Settings) -> str:
-        """The claim's name. One that exists keeps its size and class."""
-        kind, _, name = self.path(volume).partition("/")
-        if (found := self._client.find("GET", self.path(volume))) is None:
-            kept = {label: labels[label] for label in _VOLUME_LABELS if label in labels}
-            size, storage_class = settings["kubernetes.storage"], settings["kubernetes.storageClass"]
-            self._client.call("POST", kind, manifests.volume_claim(name, kept, size, storage_class))
-        elif found["metadata"].get("deletionTimestamp"):
-            raise EngineError(
-                f"its volume {name} is being deleted; copy out what you need with `sandctl cp`, then run `sandctl rm`"
-            )
-        return name
-
-    def remove(self, volume: str) -> None:
-        self._client.remove(self.path(volume), "delete the Pod that still mounts it")
+@contextmanager
+def _hinted() -> Iterator[None]:
+    try:
+        yield
+    except Refused as error:
+        if pods.lacks_only_room(error.message):
+            raise NoRoom(error.message) from None
+        if "limit to request ratio" in error.message:
+            raise EngineError(f"{error.message}; raise controller.kubernetes.reserve") from None
+        raise
 
 
 class KubernetesEngine:
@@ -130,22 +116,24 @@ class KubernetesEngine:
         labels |= self._fence.labels if spec.network == "none" else {}
         # The volume attaches to one node at a time.
         node = next((pod["spec"].get("nodeName") for pod, other in others if other.status != "stopped"), None)
-        try:
+        with _hinted():
             self._admit(request, labels)
-            claim = request.volume and self.volumes.provide(request.volume, request.labels, settings)
+            claim = request.volume and self.volumes.provide(request.volume, request, settings)
             body = manifests.sandbox_pod(
                 name, spec, list(request.mounts), claim, node, settings["kubernetes.reserve"]
             )
-            meta = {"name": name, "labels": labels, "annotations": marks}
+            meta = {"name": name, "labels": labels, "annotations": marks | manifests.STAYS_PUT}
             pod = self._client.call("POST", "pods", {"metadata": meta, "spec": body})
-        except Refused as error:
-            raise NoRoom(error.message) if "exceeded quota" in error.message else error from None
-        try:
-            if spec.env:
-                self._client.call("POST", "secrets", manifests.secret(pod, spec.env))
-        except EngineError:
-            self.remove(name)
-            raise
+            try:
+                if pods.has_token(pod):
+                    raise EngineError(
+                        "its Pod was given a token; take the cloud role from the namespace's default service account"
+                    )
+                if spec.env:
+                    self._client.call("POST", "secrets", manifests.secret(pod, spec.env))
+            except EngineError:
+                self.remove(name)
+                raise
         container = pods.container_of(pod)
         assert container is not None
         return container
@@ -155,8 +143,9 @@ class KubernetesEngine:
         if request.spec.network == "none" and not request.spec.unfenced:
             bare = manifests.bare_pod(request.spec, 0)
             bare["containers"][0]["resources"] = manifests.SMALL
-            self._fence.require_tight(
-                found, labels, lambda: trial.is_enforced(self, self._client, bare, self._fence.labels)
+            self._fence.require_no_hole([labels])
+            self._fence.require_enforced(
+                found, lambda: trial.is_enforced(self, self._client, bare, self._fence.labels)
             )
 
     def _mark(self, container: Container, phase: Phase) -> None:
@@ -215,8 +204,19 @@ class KubernetesEngine:
     def build(self, folder: str, tag: str, progress: Progress) -> None:
         raise ImageError("a cluster builds no images; build it with Docker, and push it to a registry")
 
-    def mend(self) -> None:
-        self._fence.put_up()
+    def audit(self, *, mend: bool) -> str | None:
+        own = self._client.all("pods", manifests.selector({INSTANCE: self._fence.labels[INSTANCE]}))
+        labelled = [pod["metadata"]["labels"] for pod in own if pods.container_of(pod)]
+        try:
+            if mend:
+                trial.clear_leftovers(self._client, own)
+            if labelled:
+                (self._fence.put_up if mend else self._fence.require_in_place)()
+            if not self._settings()["kubernetes.allowUnenforcedNetworkPolicy"]:
+                self._fence.require_no_hole(labels for labels in labelled if manifests.NETWORK in labels)
+        except Breach as breach:
+            return str(breach)
+        return None
 
     def release(self, instance_id: str) -> bool:
         selector = manifests.selector({INSTANCE: instance_id})

@@ -11,7 +11,7 @@ import re
 import ssl
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from time import monotonic, sleep
 from typing import Any
@@ -48,6 +48,7 @@ class Client:
         configuration, files = Configuration(), os.environ.get("KUBECONFIG")
         # So that a write whose answer was lost is never sent again.
         configuration.retries, configuration.connection_pool_maxsize = False, 32
+        configuration.keep_alive = True
         try:
             if not files and not self._context and _OWN_NAMESPACE.exists():
                 config.load_incluster_config(configuration)
@@ -67,7 +68,12 @@ class Client:
             raise EngineUnavailable(
                 f"can't use the kubeconfig {files} ({reason}); set KUBECONFIG, or correct controller.kubernetes.context"
             ) from None
-        return configuration, self._namespace or contexts[current].get("namespace") or "default"
+        # Fixed from here on, so that logging in again can't lead to another cluster.
+        self._context, self._namespace = (
+            current,
+            self._namespace or contexts[current].get("namespace") or "default",
+        )
+        return configuration, self._namespace
 
     @property
     def configuration(self) -> Any:
@@ -101,9 +107,15 @@ class Client:
 
         def attempt() -> Any:
             headers = {"Content-Type": kind, **self._signed()}
-            response = self._rest.request(
-                method, self._url(path, params), headers, body, None, (TIMEOUT, wait)
+            send = partial(
+                self._rest.request, method, self._url(path, params), headers, body, None, (TIMEOUT, wait)
             )
+            try:
+                response = send()
+            except urllib3.exceptions.ProtocolError:
+                if method != "GET":
+                    raise
+                response = send()  # a balancer may have dropped the idle connection
             if response.status >= 300:
                 raise _Declined(response.status, response.read(), response.getheader("Retry-After"))
             return response.response
@@ -182,13 +194,18 @@ class Client:
         return self._patiently(attempt)
 
     def _patiently(self, attempt: Callable[[], Any]) -> Any:
-        """A request that is turned away for load was not carried out, so any may be sent again."""
-        waits = 0
+        """A request that is turned away for load or for its login was not carried out, so any may be sent again."""
+        waits, renewed = 0, False
         while True:
             try:
                 with self.translated():
                     return attempt()
             except _Declined as declined:
+                if declined.is_about_login and not renewed:
+                    renewed = True
+                    for kept in ("_found", "_rest", "_tls"):
+                        vars(self).pop(kept, None)
+                    continue
                 if declined.status != _TOO_MANY or waits == _MOST_WAITS:
                     raise self._explained(declined) from None
                 sleep(min(max(declined.after, _FIRST_WAIT * 2**waits), TIMEOUT) * random.uniform(1, 1.25))
@@ -196,7 +213,7 @@ class Client:
 
     def _explained(self, declined: "_Declined") -> EngineError:
         status, message = declined.status, declined.message
-        if status == 401:
+        if declined.is_about_login:
             return EngineUnavailable(
                 f"the cluster at {self.address} does not accept your credentials; log in again"
             )
@@ -238,6 +255,8 @@ class _Declined(Exception):
     def __init__(self, status: int, content: bytes, after: str | None) -> None:
         self.status, self.after = status, int(after) if after and after.isdigit() else 0
         self.message = Refused.message_in(content, status)
+        # A login helper that fails leaves the client with no name at all.
+        self.is_about_login = status == 401 or '"system:anonymous"' in self.message
 
 
 def _contexts(files: str, wanted: str | None) -> tuple[dict[str, Json], str]:

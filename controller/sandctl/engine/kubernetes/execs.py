@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from secrets import token_hex
 from typing import Any
+from weakref import WeakMethod
 
 from websocket import ABNF, WebSocketException
 
@@ -25,7 +26,9 @@ from sandctl.forking import keep_from_children
 
 _STDIN, _OUTCOME, _RESIZE, _CLOSE = 0, 3, 4, 255
 _CHUNK = 256 * 1024
-_PING_AFTER = 25.0
+_PING_AFTER, _MOST_UNANSWERED = 15.0, 3
+# Past this much, input that its process has not read can hold up a ping.
+_NEVER_BLOCKS = 32 * 1024
 _NOT_STARTED = 126
 # A line's first character says what it is. It forks nothing, evaluates nothing, and runs nothing cut short.
 _SCRIPT = """
@@ -87,7 +90,7 @@ def start(
 class _Duplex:
     """A socket that one thread reads while another writes. TLS allows only one call at a time."""
 
-    def __init__(self, connection: socket.socket, on_silence: Callable[[], None]) -> None:
+    def __init__(self, connection: socket.socket, on_silence: "WeakMethod[Callable[[], None]]") -> None:
         connection.setblocking(False)
         self._connection = connection
         self._on_silence = on_silence
@@ -113,8 +116,12 @@ class _Duplex:
                 wanted = select.POLLOUT
             except BlockingIOError:
                 wanted = usual
-            if not self.is_ready(wanted, _PING_AFTER) and usual == select.POLLIN:
-                self._on_silence()
+            if (
+                not self.is_ready(wanted, _PING_AFTER)
+                and usual == select.POLLIN
+                and (tell := self._on_silence())
+            ):
+                tell()
 
     def is_ready(self, wanted: int, seconds: float) -> bool:
         waiting = select.poll()
@@ -137,18 +144,25 @@ class PodExec:
         stream = client.upgrade(f"pods/{pod}/exec", container=manifests.CONTAINER, command=command, **flags)
         keep_from_children(stream.sock)
         self._stream = stream
-        self._duplex = stream.sock = _Duplex(stream.sock, self._ping)
+        self._duplex = stream.sock = _Duplex(stream.sock, WeakMethod(self._ping))
+        self._unanswered = self._unconfirmed = 0
         self._code: int | None = None
 
     def _ping(self) -> None:
         """Proxies end a quiet connection. The reader must never wait here, or both directions could stall."""
-        if not self._stream.lock.locked() and self._duplex.is_ready(select.POLLOUT, 0):
+        if self._unanswered >= _MOST_UNANSWERED and self._unconfirmed < _NEVER_BLOCKS:
+            self.close()
+        elif not self._stream.lock.locked() and self._duplex.is_ready(select.POLLOUT, 0):
+            self._unanswered += 1
             self._stream.ping()
 
     def read(self) -> tuple[int, bytes] | None:
         with suppress(WebSocketException, OSError, ValueError):
-            while (frame := self._stream.recv_data())[0] != ABNF.OPCODE_CLOSE:
-                channel, data = frame[1][:1], frame[1][1:]
+            while (frame := self._stream.recv_data(control_frame=True))[0] != ABNF.OPCODE_CLOSE:
+                self._unanswered = 0
+                if frame[0] == ABNF.OPCODE_PONG:
+                    self._unconfirmed = 0
+                channel, data = frame[1][:1], frame[1][1:] if frame[0] == ABNF.OPCODE_BINARY else b""
                 if data and channel[0] in (STDOUT, STDERR):
                     return channel[0], data
                 if data and channel[0] == _OUTCOME and (problem := self._ended(json.loads(data))):
@@ -166,6 +180,7 @@ class PodExec:
         return None
 
     def _send(self, channel: int, data: bytes) -> None:
+        self._unconfirmed += len(data)
         try:
             self._stream.send_binary(bytes([channel]) + data)
         except (WebSocketException, OSError, ValueError):

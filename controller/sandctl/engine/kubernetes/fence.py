@@ -2,10 +2,11 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from zlib import crc32
 
-from sandctl.engine.kubernetes import manifests
+from sandctl.engine.kubernetes import manifests, pods
 from sandctl.engine.kubernetes.client import Client, Json
 from sandctl.engine.protocol import INSTANCE, Owner
 from sandctl.errors import EngineError, Refused
@@ -16,11 +17,19 @@ _PROOF_LASTS = 86400
 _REFUSAL_LASTS = 60.0
 
 
+class Breach(EngineError):
+    """The instance's Pods are not, or would not be, fenced in."""
+
+
 class Fence:
     def __init__(self, client: Client, owner: Owner) -> None:
         self._client = client
         self._owner = owner
-        self._path = f"networkpolicies/sandctl-{manifests.object_name(owner.name)}"
+        name = manifests.object_name(owner.name)
+        # So that two names that differ only in what a cluster can't spell are still two.
+        self._path = f"networkpolicies/sandctl-{name}" + f".{crc32(owner.name.encode()):08x}" * (
+            name != owner.name
+        )
         self.labels = {INSTANCE: owner.id, manifests.NETWORK: "none"}
         self._spec = {"podSelector": {"matchLabels": self.labels}, "policyTypes": ["Ingress", "Egress"]}
         self._trying = threading.Lock()
@@ -29,32 +38,54 @@ class Fence:
     def put_up(self) -> Json:
         """Makes or mends it. Raises where another instance of this name has the namespace."""
         meta = {"name": self._path.partition("/")[2], "labels": {INSTANCE: self._owner.id}}
-        while (found := self._client.find("GET", self._path)) is None:
+        while (found := self._own()) is None:
+            # Its policy may have been deleted, but its Pods still tell of it.
+            for marks in map(pods.labels_of, self._client.all("pods", manifests.READY)):
+                if marks.get(manifests.INSTANCE_NAME) == self._owner.name:
+                    self._require_own(marks.get(INSTANCE))
             try:
                 return self._client.call("POST", "networkpolicies", {"metadata": meta, "spec": self._spec})
             except Refused as error:
                 if error.status != 409:
                     raise
-        if (other := found["metadata"].get("labels", {}).get(INSTANCE)) != self._owner.id:
-            raise EngineError(
-                f"another instance named {self._owner.name} ({other}) uses the namespace {self._client.namespace}, "
-                "from another state folder; use that one, change controller.name, or, if it is gone for good, run "
-                f"`sandctl down --instance {other}`"
-            )
         if found["spec"] != self._spec:
             return self._client.call("PUT", self._path, found | {"spec": self._spec})
         return found
 
-    def require_tight(self, found: Json, labels: dict[str, str], is_enforced: Callable[[], bool]) -> None:
-        """Raises unless a Pod with `labels` would have no network. `found` is what `put_up` gave."""
-        # Policies add up, so any that allows something makes a hole in this one.
-        for other in self._client.all("networkpolicies"):
+    def _own(self) -> Json | None:
+        if found := self._client.find("GET", self._path):
+            self._require_own(found["metadata"].get("labels", {}).get(INSTANCE))
+        return found
+
+    def _require_own(self, other: str | None) -> None:
+        if other != self._owner.id:
+            raise Breach(
+                f"another instance named {self._owner.name} ({other}) uses the namespace {self._client.namespace}, "
+                "from another state folder; use that one, change controller.name, or, if it is gone for good, run "
+                f"`sandctl down --instance {other}`"
+            )
+
+    def require_in_place(self) -> None:
+        if (self._own() or {}).get("spec") != self._spec:
+            raise Breach(f"{self._path} was deleted or changed; run `sandctl reconcile`")
+
+    def require_no_hole(self, labelled: Iterable[dict[str, str]]) -> None:
+        """Policies add up, so any that allows something to a Pod with such labels makes a hole in this one."""
+        phases = [
+            labels | {manifests.READY: ready} for labels in labelled for ready in manifests.READINESS.values()
+        ]
+        for other in self._client.all("networkpolicies") if phases else ():
             spec = other["spec"]
-            if (spec.get("ingress") or spec.get("egress")) and _selects(spec["podSelector"], labels):
-                raise EngineError(
+            if (spec.get("ingress") or spec.get("egress")) and any(
+                _selects(spec["podSelector"], p) for p in phases
+            ):
+                raise Breach(
                     f"the NetworkPolicy {other['metadata']['name']} gives a network to sandboxes that must have none; "
                     f"make it pass over Pods labelled {manifests.NETWORK}, or set {UNFENCED}: true"
                 )
+
+    def require_enforced(self, found: Json, is_enforced: Callable[[], bool]) -> None:
+        """`found` is what `put_up` gave."""
         if _is_proven(found):
             return
         with self._trying:  # one trial serves all that wait for it
@@ -66,7 +97,7 @@ class Fence:
                     self._client.call("PATCH", self._path, {"metadata": proof})
                     return
                 self._refused_until = time.monotonic() + _REFUSAL_LASTS
-        raise EngineError(
+        raise Breach(
             "this cluster accepts a NetworkPolicy and does not enforce it, so `network: none` would not hold; "
             f"install a network plugin that does, or set {UNFENCED}: true"
         )

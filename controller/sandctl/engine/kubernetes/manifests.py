@@ -8,8 +8,11 @@ from sandctl.engine.kubernetes.client import Json
 from sandctl.engine.protocol import Phase
 from sandctl_policy.spec import HOME, OWN_IMAGE, SOCKETS, ContainerSpec, Mount
 
-CONTAINER, GATE = "sandbox", "sandctl.start"
+CONTAINER, PREPARER, GATE = "sandbox", "folders", "sandctl.start"
 NAME, READY, NETWORK = "sandctl.container", "sandctl.ready", "sandctl.network"
+INSTANCE_NAME = "sandctl.name"
+# Or an autoscaler would take its small requests for idleness, and end its work to save a node.
+STAYS_PUT = {"karpenter.sh/do-not-disrupt": "true", "cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
 READINESS: dict[Phase, str] = {"pending": "false", "current": "true", "old": "draining"}
 # The kubelet sets these even with service links off. They can only be blanked.
 SERVICE_VARIABLES = [
@@ -21,7 +24,7 @@ SERVICE_VARIABLES = [
 ]
 _LABEL_VALUE = re.compile(r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?", re.ASCII)
 _STOP_SECONDS = 5
-SMALL = {"limits": {"memory": "128Mi", "cpu": "250m"}, "requests": {"memory": "32Mi", "cpu": "10m"}}
+SMALL = {side: {"memory": "128Mi", "cpu": "200m"} for side in ("limits", "requests")}
 
 
 def object_name(text: str) -> str:
@@ -110,6 +113,19 @@ def sandbox_pod(
         {"name": key, "valueFrom": {"secretKeyRef": {"name": name, "key": str(number)}}}
         for number, key in enumerate(spec.env)
     ]
+    if claim and not node:
+        # The kubelet would make them as root, and tar, cp and git all expect their user to own them.
+        command = [
+            "/bin/sh",
+            "-c",
+            'cd /storage && mkdir -p -- "$@"',
+            "sh",
+            *(mount.source for mount in mounts),
+        ]
+        whole = [{"name": "storage", "mountPath": "/storage"}]
+        pod["initContainers"] = [
+            pod["containers"][0] | {"name": PREPARER, "command": command, "volumeMounts": whole}
+        ]
     pod["containers"][0] |= {"workingDir": spec.workdir, "env": env, "volumeMounts": mounted}
     hosts = (entry.split(":", 1) for entry in spec.extra_hosts)
     pod |= {
@@ -137,9 +153,11 @@ def secret(pod: Json, env: Mapping[str, str]) -> Json:
     }
 
 
-def volume_claim(name: str, labels: Mapping[str, str], size: int, storage_class: str | None) -> Json:
+def volume_claim(
+    name: str, labels: dict[str, str], notes: dict[str, str], size: int, storage_class: str | None
+) -> Json:
     return {
-        "metadata": {"name": name, "labels": selectable(labels), "annotations": dict(labels)},
+        "metadata": {"name": name, "labels": selectable(labels), "annotations": labels | notes},
         "spec": {
             "accessModes": ["ReadWriteOnce"],
             "storageClassName": storage_class,

@@ -1,5 +1,6 @@
 """What a Pod's status means."""
 
+import re
 from datetime import datetime
 from typing import Any
 
@@ -16,6 +17,11 @@ _HOPELESS = (
     *("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName"),
     *("CreateContainerConfigError", "CreateContainerError", "RunContainerError"),
 )
+_FIXES = {
+    "ErrImageNeverPull": "sandctl-* names are never pulled, so push it to a registry, and name that in docker.image",
+    "Image": "correct docker.image, or give the namespace's default service account a pull secret",
+    "PersistentVolumeClaim": "if that lasts, check controller.kubernetes.storageClass against `kubectl get storageclass`",
+}
 
 
 def labels_of(pod: Json) -> dict[str, str]:
@@ -33,9 +39,7 @@ def container_of(pod: Json) -> Container | None:
     status, reason, _ = _condition(pod)
     # As it was asked for, since a cluster's admission may rewrite the name for a mirror.
     image = labels.get("sandctl.image") or _own(pod["spec"]["containers"])["image"]
-    return Container(
-        meta["name"], name, phase, status, image, _time(meta["creationTimestamp"]), labels, reason
-    )
+    return Container(meta["name"], name, phase, status, image, created_at(meta), labels, reason)
 
 
 def details_of(pod: Json) -> Details:
@@ -50,14 +54,42 @@ def details_of(pod: Json) -> Details:
     return Details(status, Limits(int(memory), int(memory), float(cpus), 0), code, ran_for, reason, outlook)
 
 
+def created_at(meta: Json) -> float:
+    return _time(meta["creationTimestamp"])
+
+
+def has_token(pod: Json) -> bool:
+    sources = (
+        source
+        for volume in pod["spec"].get("volumes", ())
+        for source in volume.get("projected", {}).get("sources", ())
+    )
+    return any("serviceAccountToken" in source for source in sources)
+
+
+def lacks_only_room(refusal: str) -> bool:
+    """Whether a quota refused it, and would not once others had gone."""
+    if not (found := re.search(r"exceeded quota: .*requested: (\S+), used: .*limited: (\S+)", refusal)):
+        return False
+    asked, most = (dict(entry.split("=") for entry in amounts.split(",")) for amounts in found.groups())
+    return all(parse_quantity(amount) <= parse_quantity(most[name]) for name, amount in asked.items())
+
+
 def _own(entries: list[Json]) -> Json:
     """A cluster may add containers of its own."""
     return next((entry for entry in entries if entry["name"] == manifests.CONTAINER), {})
 
 
 def _state(pod: Json) -> Json:
-    state: Json = _own(pod.get("status", {}).get("containerStatuses") or []).get("state", {})
-    return state
+    """The sandbox's; or that of what prepares its folders, while that is not done."""
+    status = pod.get("status", {})
+    for entry in status.get("initContainerStatuses") or ():
+        state: Json = entry.get("state", {})
+        if entry["name"] == manifests.PREPARER and (
+            "waiting" in state or state.get("terminated", {}).get("exitCode")
+        ):
+            return state
+    return dict(_own(status.get("containerStatuses") or []).get("state", {}))
 
 
 def _time(text: str) -> float:
@@ -66,6 +98,10 @@ def _time(text: str) -> float:
 
 def _said(entry: Json) -> str:
     return ": ".join(filter(None, (entry.get("reason"), entry.get("message", "").strip())))
+
+
+def _with_fix(reason: str) -> str:
+    return next((f"{reason}; {fix}" for words, fix in _FIXES.items() if words in reason), reason)
 
 
 def _condition(pod: Json) -> tuple[Status, str, Outlook]:
@@ -83,10 +119,10 @@ def _condition(pod: Json) -> tuple[Status, str, Outlook]:
     if pod["spec"].get("schedulingGates") == [{"name": manifests.GATE}]:
         return "stopped", "", "fine"
     if (placed := conditions.get("PodScheduled", {})).get("reason") == "Unschedulable":
-        return "starting", _said(placed), "no room"
+        return "starting", _with_fix(_said(placed)), "no room"
     waiting = state.get("waiting", {})
     return (
         "starting",
-        _said(waiting) or "Pending",
+        _with_fix(_said(waiting)) or "Pending",
         "hopeless" if waiting.get("reason") in _HOPELESS else "fine",
     )

@@ -30,8 +30,9 @@ while True: listener.accept()[0].close()'
 while :; do nc -l -p {_PORT} </dev/null || sleep 1; done
 """
 _CONNECT = f"""
+exec 3>&2 2>/dev/null
 if command -v python3 >/dev/null
-then python3 -c 'import socket, sys; socket.create_connection((sys.argv[1], {_PORT}), 1)' "$1" 2>/dev/null
+then python3 -c 'import socket, sys; socket.create_connection((sys.argv[1], {_PORT}), 1)' "$1"
 else command -v nc >/dev/null || exit 127; nc -w 1 "$1" {_PORT} </dev/null
 fi && echo reached || echo refused
 """
@@ -67,16 +68,33 @@ def is_enforced(engine: Engine, client: Client, bare: Json, fenced: dict[str, st
             found = capture(engine, name, ["/bin/sh", "-c", _CONNECT, "sh", address], _ONE_TRY)
             if found.exit_code == 127:
                 raise _undecided("the image has neither python3 nor nc")
-            return found.output.strip().rpartition("\n")[2]
+            return found.output.strip()
 
         if not _soon(lambda: answer() == "reached", 3 * _TAKES_HOLD_WITHIN):
             raise _undecided("two Pods can't connect even where a policy allows it")
         client.call("PATCH", f"pods/{name}", {"metadata": {"labels": {**fenced, _OPEN: None}}})
-        is_cut_off = _soon(
-            lambda: all(answer() == "refused" for _ in range(_REFUSALS_NEEDED)), _TAKES_HOLD_WITHIN
-        )
+        is_cut_off = _comes_to_refuse(answer)
         _running(client, listener)
         return is_cut_off
+
+
+def _comes_to_refuse(answer: Callable[[], str]) -> bool:
+    """A try that hangs counts for neither."""
+    began, refusals = time.monotonic(), 0
+    while (waited := time.monotonic() - began) < _START_PATIENCE:
+        word = answer()
+        refusals = refusals + 1 if word == "refused" else 0
+        if refusals == _REFUSALS_NEEDED or (word == "reached" and waited > _TAKES_HOLD_WITHIN):
+            return word == "refused"
+        time.sleep(0.2)
+    raise _undecided("its Pods do not answer")
+
+
+def clear_leftovers(client: Client, found: list[Json]) -> None:
+    """Those of a trial that was cut short. Another process may be in the middle of a later one."""
+    for meta in (pod["metadata"] for pod in found if _PAIR in pod["metadata"]["labels"]):
+        if time.time() > pods.created_at(meta) + _LIFETIME:
+            client.find("DELETE", f"pods/{meta['name']}")
 
 
 def _undecided(why: str) -> EngineError:

@@ -43,6 +43,9 @@ _FLAGS = [
     f"--window-size={_WIDTH},{_HEIGHT}",
 ]
 
+# No flag stops these. Sent past the proxy they reach nothing, and stay out of the sandbox's events.
+_OWN_ERRANDS = "update.googleapis.com;clients2.google.com;optimizationguide-pa.googleapis.com"
+
 
 def _lock(folder: str) -> bool:
     """Held until this process ends."""
@@ -104,7 +107,10 @@ def run(options: dict[str, Any]) -> int:
         forwarder = os.path.join(os.path.dirname(__file__), "forwarder.py")
         subprocess.run([sys.executable, "-I", "-S", forwarder, str(port), "egress.sock"], check=True)
         # Loopback too, or a page could reach this container's own DevTools and VNC.
-        flags += [f"--proxy-server=http://127.0.0.1:{port}", "--proxy-bypass-list=<-loopback>"]
+        flags += [
+            f"--proxy-server=http://127.0.0.1:{port}",
+            f"--proxy-bypass-list=<-loopback>;{_OWN_ERRANDS}",
+        ]
     if options["headless"]:
         flags.append("--headless=new")
     else:

@@ -15,7 +15,7 @@ class Caller:
     user: str | None
     chat: str | None
 
-    @classmethod
-    def of(cls, sandbox: str) -> "Caller":
-        key = Key.parse(sandbox) or Key()
-        return cls(sandbox, key.agent, key.session, key.user, key.chat)
+
+def caller_of(sandbox: str) -> Caller:
+    key = Key.parse(sandbox) or Key()
+    return Caller(sandbox, key.agent, key.session, key.user, key.chat)

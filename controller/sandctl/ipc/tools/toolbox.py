@@ -13,7 +13,7 @@ from mcp import types
 from sandctl.errors import ToolError
 from sandctl.ipc.gate import Gate
 from sandctl.ipc.sockets import Registered
-from sandctl.ipc.tools.caller import Caller
+from sandctl.ipc.tools.caller import caller_of
 from sandctl.ipc.tools.host_tools import host_tool
 from sandctl.ipc.tools.tool import Call, Tool, text_result
 from sandctl.ipc.tools.upstream import Upstream
@@ -153,7 +153,7 @@ class Toolbox:
                 if fault:
                     return text_result(fault, failed=True), "refused", "its arguments don't match its schema"
                 with gate.working():
-                    result = await tool.run(Call(Caller.of(gate.key), arguments, lambda: self._hold(gate)))
+                    result = await tool.run(Call(caller_of(gate.key), arguments, lambda: self._hold(gate)))
         except ToolError as error:
             return text_result(self.follow().redact(str(error)), failed=True), "error", ""
         except Exception as error:
