@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -6,6 +7,8 @@ from hypothesis import Phase, settings
 
 pytest_plugins = ["support.engines"]
 
+# With so many libraries loaded, the collector's usual pace takes a good part of the run.
+gc.set_threshold(100_000)
 # A run in a shell's background ignores SIGINT, and so would every process that a test starts.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

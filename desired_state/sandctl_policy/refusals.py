@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from sandctl_policy.errors import Fault
 from sandctl_policy.paths import beneath, overlap, steps, user_config_folder, user_state_folder, within
@@ -41,9 +42,9 @@ def host_mounts(target: Target) -> Iterator[HostMount]:
             yield HostMount(mount, node.source, bool(settings[OVERRIDE]))
 
 
-def _spellings(path: str) -> set[str]:
-    """Empty for a path that still starts with an unset variable."""
-    return {path, os.path.realpath(path)} if os.path.isabs(path) else set()
+def _spellings(*paths: str) -> set[str]:
+    """None for a path that still starts with an unset variable."""
+    return {spelling for path in paths if os.path.isabs(path) for spelling in (path, os.path.realpath(path))}
 
 
 class MountRules:
@@ -61,14 +62,26 @@ class MountRules:
             self.mounts += host_mounts(target.browser) if target.browser else []
         self._writable = {os.path.realpath(m.mount.source): m for m in self.mounts if m.mount.writable}
         self._engine_socket = _spellings(os.path.abspath(engine_socket)) if engine_socket else set()
-        state = [policy.controller["stateDir"], user_state_folder(), *private]
-        self._private = {spelling for folder in state for spelling in _spellings(folder)}
-        roots = {policy.controller["ipcDir"], *(a.settings["workspaceRoot"] for a in policy.agents.values())}
-        self._roots = {spelling for folder in roots for spelling in _spellings(folder)}
-        homes = {os.path.expanduser("~"), "/root"}
-        self._credentials = {
-            s for home in homes for name in _CREDENTIALS for s in _spellings(f"{home}/{name}")
-        }
+        self._state = [policy.controller["stateDir"], user_state_folder(), *private]
+        self._policy = policy
+
+    # Only on demand, since most policies mount nothing, and resolving links is most of the cost of a load.
+    @cached_property
+    def _private(self) -> set[str]:
+        return _spellings(*self._state)
+
+    @cached_property
+    def _roots(self) -> set[str]:
+        agents = self._policy.agents.values()
+        return _spellings(
+            self._policy.controller["ipcDir"], *{agent.settings["workspaceRoot"] for agent in agents}
+        )
+
+    @cached_property
+    def _credentials(self) -> set[str]:
+        return _spellings(
+            *(f"{home}/{name}" for home in {os.path.expanduser("~"), "/root"} for name in _CREDENTIALS)
+        )
 
     def fault(self, found: HostMount) -> Fault | None:
         path = found.mount.source

@@ -15,9 +15,8 @@ class VirtualClock:
 
 
 @pytest.fixture
-def quick(fake_world, monkeypatch):
-    """The fake, with no process, no wait for the disk, and no real time."""
-    monkeypatch.setattr("os.fsync", lambda descriptor: None)
+def quick(fake_world):
+    """The fake, with no process and no real time."""
     fake_world.engine.runs_commands = False
     fake_world.clock = VirtualClock()
     fake_world.engine.now = fake_world.clock.now

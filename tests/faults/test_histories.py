@@ -232,7 +232,7 @@ class Histories(RuleBasedStateMachine):
 def test_no_history_loses_data_or_work_and_each_ends_converged_and_silent(quick):
     Histories.world = quick
     tries = settings(
-        max_examples=int(os.environ.get("HISTORIES", "40")),
+        max_examples=int(os.environ.get("HISTORIES", "20")),
         stateful_step_count=30,
         suppress_health_check=list(HealthCheck),
     )

@@ -6,9 +6,12 @@ Each key must also declare its effect here, so a key that does nothing can't joi
 import json
 import re
 from functools import reduce
+from types import SimpleNamespace
 
 import pytest
 
+from sandctl_policy.errors import PolicyError
+from sandctl_policy.load import load_policy
 from sandctl_policy.schema.keys import POLICY
 from support.world import merged
 
@@ -288,7 +291,21 @@ def check(world, key):
     assert world.settle() == []
 
 
-@pytest.mark.parametrize("key", EFFECTS)
+@pytest.mark.parametrize("key", [key for key in EFFECTS if key.startswith("agents.entries")])
+def test_a_key_under_entries_means_what_it_does_under_list(key):
+    def meaning(document):
+        try:
+            agents = load_policy(document).agents.values()
+        except PolicyError as error:
+            return [fault.message for fault in error.faults]
+        return [(agent.id, agent.node.plain() | {"id": None}) for agent in agents]
+
+    world = SimpleNamespace(outside=SimpleNamespace(base="base", browser="browser", image=lambda: "other"))
+    entries, listed = (list(map(meaning, documents(world, k))) for k in (key, key.replace("entries", "list")))
+    assert (entries, entries[0] != entries[1]) == (listed, True)
+
+
+@pytest.mark.parametrize("key", [key for key in EFFECTS if not key.startswith("agents.entries")])
 def test_a_change_and_a_reconcile_match_a_fresh_start(fake_world, key):
     check(fake_world, key)
 

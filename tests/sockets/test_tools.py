@@ -366,7 +366,7 @@ def test_no_spelling_of_a_command_runs_what_a_sandbox_wrote(fake_world, offering
 
 
 def test_an_odd_tool_harms_neither_its_connection_nor_another_tool(fake_world, offering, connect):
-    fake_world.write(top=offering(daemon=["sh", "-c", "sleep 5 & echo started"]))
+    fake_world.write(top=offering(daemon=["sh", "-c", "sleep 2 & echo started"]))
     manager = fake_world.manager()
     box = manager.get_or_create("ann", "c", tools=["daemon", "exits", "name", "who"])
     box.remove(purge=True)

@@ -3,8 +3,9 @@
 import io
 import os
 import secrets
+import sqlite3
 import tempfile
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import docker
@@ -24,6 +25,13 @@ from support.world import World, until
 ADDRESS = DockerEngine().address
 HOME = os.path.expanduser("~")
 PODMAN = os.environ.get("PODMAN_HOST")
+
+
+class _Unsynced(sqlite3.Connection):
+    """The fake is for speed, so with it nothing waits for the disk."""
+
+    def executescript(self, script):
+        return super().executescript(f"PRAGMA synchronous = OFF; {script.replace('= NORMAL', '= OFF')}")
 
 
 def one_at_a_time():
@@ -184,6 +192,8 @@ def _world(request, kind, project, monkeypatch):
         world = World(project, DockerEngine(real.address), real)
     else:
         fake = FakeEngine()
+        monkeypatch.setattr("os.fsync", lambda descriptor: None)
+        monkeypatch.setattr("sqlite3.connect", partial(sqlite3.connect, factory=_Unsynced))
         monkeypatch.setattr("sandctl.engine.connect", lambda *settings: fake)
         monkeypatch.setattr("sandctl.engine.local", lambda: fake)
         world = World(project, fake, fake)
