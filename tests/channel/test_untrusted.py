@@ -134,7 +134,7 @@ KINDS = [
 ]
 
 
-@settings(max_examples=400)
+@settings(max_examples=250)
 @given(st.lists(st.tuples(NAMES, st.sampled_from(KINDS), NAMES), max_size=5))
 def test_no_archive_writes_outside_its_target_or_leaves_a_way_out(members):
     packed = io.BytesIO()

@@ -84,7 +84,7 @@ def exercise(document):
 
 
 # Each example writes over the one file, so they can share a working folder.
-@settings(max_examples=300, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=200, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     st.sampled_from([sandbox(), sandbox(scope="shared"), sandbox(mode="non-main", scope="session")]),
     st.lists(

@@ -7,6 +7,7 @@ import threading
 import pytest
 
 from sandctl.ipc.server import MOST_CONNECTIONS
+from sandctl.ipc.tools.tool import Tool
 from sandctl.ipc.tools.toolbox import MOST_CALLS
 from sandctl.ledger import sockets
 from support.mcp_clients import HELLO
@@ -101,14 +102,23 @@ def test_a_client_that_never_reads_is_held_back_and_others_are_served(fake_world
         assert connect(fake_world, "agent:other").call("echo")[0]
 
 
-def test_arguments_that_are_slow_to_check_hold_up_no_other_sandbox(fake_world, offering, connect):
-    slow = {
-        "command": ["true"],
-        "inputSchema": {"properties": {"items": {"uniqueItems": True}}},
-        "timeout": "300ms",
-    }
-    fake_world.write({"main": {}, "other": {}}, top=offering(slow=slow))
+def test_arguments_that_are_slow_to_check_hold_up_no_other_sandbox(
+    fake_world, offering, connect, monkeypatch
+):
+    go_on = threading.Event()
+
+    def check(tool, arguments):
+        go_on.wait(None if "slow" in arguments else 0)
+
+    monkeypatch.setattr(Tool, "fault_in", check)
+    fake_world.write(
+        {"main": {}, "other": {}},
+        top=offering(slow={"command": ["true"], "timeout": "100ms"}, quick=["true"]),
+    )
     fake_world.manager().reconcile()
-    wire, other = connect(fake_world), connect(fake_world, "agent:other")
-    number = wire.start("slow", items=[{"n": n} for n in range(1200)])
-    assert (other.call("slow", items=[])[0], "timed out" in wire.outcome(number)[1]) == (True, True)
+    wire, other, large = connect(fake_world), connect(fake_world, "agent:other"), list(range(5000))
+    try:
+        assert "timed out" in wire.call("slow", slow=large)[1]
+        assert other.call("quick", items=large)[0]
+    finally:
+        go_on.set()
