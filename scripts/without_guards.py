@@ -31,7 +31,7 @@ GUARDS = [
     ("a spare's clean-up taking its claimer's files", "reconcile/converge.py", "if state.slots.taker(slot) is None:", "if True:", "faults/test_crashes.py"),
     ("a label outranking a claim", "ledger/state.py", "(spare_agent(labelled) and self.slots.taker(self.slot(labelled))) or labelled", "labelled", "faults/test_histories.py"),
     ("two processes acting at once", "reconcile/converge.py", "if not lock.acquire(wait=False):", "if False:", "api/test_manager.py"),
-    ("acting on an unapproved file", "reconcile/source.py", "self.require_trust(policy.files)", "pass", "loop/test_trust.py"),
+    ("acting on an unapproved file", "reconcile/source.py", "self.load_untrusted()\n        self.require_trust(policy.files)", "self.load_untrusted()", "loop/test_trust.py"),
     ("using a newer version's ledger", "ledger/database.py", "if version > len(_MIGRATIONS):", "if False:", "faults/test_mishaps.py"),
     ("a clock set back stalling removal", "reconcile/decide.py", "if since is None or since > self._now:", "if since is None:", "faults/test_mishaps.py"),
     ("calling a tool that is not allowed", "ipc/tools/toolbox.py", "or found is None or not found.allowed:", "or found is None:", "sockets/test_tools.py"),

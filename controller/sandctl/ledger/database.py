@@ -120,7 +120,9 @@ class Database:
         return self._migrated(self._path if readable else ":memory:")
 
     def _migrated(self, path: str) -> sqlite3.Connection:
-        connection = sqlite3.connect(path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+        connection = sqlite3.connect(
+            path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
+        )
         try:
             version = connection.execute("PRAGMA user_version").fetchone()[0]
             if version > len(_MIGRATIONS):
