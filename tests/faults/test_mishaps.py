@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from sandctl import EngineUnavailable
+from sandctl import EngineError, EngineUnavailable
 from sandctl.engine.docker.adapter import DockerEngine
 from sandctl.engine.protocol import Request
 from sandctl.reconcile.use import bring_up
@@ -279,3 +279,19 @@ def test_a_workspace_that_the_engine_sees_differently_fails_by_name(real_world, 
         True,
     ), ran
     assert (real_world.containers(), [path.name for path in ours.iterdir()]) == ([], holds)
+
+
+def test_a_container_that_the_engine_will_never_start_again_is_replaced_with_its_files(quick, monkeypatch):
+    quick.apply()
+    (quick.mounted() / "file").write_text("kept")
+    quick.engine.kill((stuck := quick.current()).id)
+    start = quick.engine.start
+
+    def refusing(container):
+        if container.id == stuck.id:
+            raise EngineError("task already exists")
+        start(container)
+
+    monkeypatch.setattr(quick.engine, "start", refusing)
+    assert (quick.settle(), quick.settle(), stuck.id in quick.ids()) == (["recreate agent:main"], [], False)
+    assert (quick.mounted() / "file").read_text() == "kept"

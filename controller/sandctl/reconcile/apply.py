@@ -1,6 +1,7 @@
 """Carries out one action. It decides nothing, beyond checking that no work has started meanwhile."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from sandctl.engine.protocol import Container
@@ -168,7 +169,8 @@ class Applier:
     def _start(self, applied: Applied, action: Start) -> None:
         if action.container.status == "stopped":
             folders.check_sources(self._context, applied.policy, action.blueprint)
-        self._engine.start(action.container)
+        with _or_replace("it can't be started"):
+            self._engine.start(action.container)
         if folder := labels.socket_folder(action.container.labels):
             self._context.sockets.serve(folder)
         if action.blueprint.spec.browser:
@@ -178,23 +180,29 @@ class Applier:
 
     def _update(self, action: Update) -> None:
         if (container := action.container) is not None:
-            try:
+            with _or_replace("its limits can't change in place"):
                 if action.lowers_limits:
                     with self._context.work.quiet(container) as idle:
                         _require(idle)
                         self._engine.update(container.id, action.blueprint.spec.limits)
                 else:
                     self._engine.update(container.id, action.blueprint.spec.limits)
-            except (EngineUnavailable, ContainerGone):
-                raise
-            except EngineError as error:
-                raise CannotUpdate(str(error)) from None
             require_limits(self._engine.inspect(container.id), action.blueprint)
         self._state.ledger.change(action.key, settings=action.blueprint.live)
 
 
-class CannotUpdate(EngineError):
-    """The engine refused to change limits in place, as for less memory than is in use."""
+class NeedsReplacing(EngineError):
+    """The engine refused what a new container would not need: less memory than is in use, or a start that it botched."""
+
+
+@contextmanager
+def _or_replace(reason: str) -> Iterator[None]:
+    try:
+        yield
+    except (EngineUnavailable, ContainerGone):
+        raise
+    except EngineError as error:
+        raise NeedsReplacing(f"{reason} ({error})") from None
 
 
 def _require(idle: bool) -> None:

@@ -21,7 +21,7 @@ from sandctl.ledger.applied import Applied
 from sandctl.ledger.records import Failure, Record
 from sandctl.ledger.slots import Shelved
 from sandctl.reconcile.actions import Action, Create, Decision, Discard, Intent, Prune, Recreate, Serve
-from sandctl.reconcile.apply import Applier, CannotUpdate
+from sandctl.reconcile.apply import Applier, NeedsReplacing
 from sandctl.reconcile.context import Abandoned, Context
 from sandctl.reconcile.decide import LONGEST_BACKOFF
 from sandctl.reconcile.images import Images
@@ -102,11 +102,8 @@ class Converger:
                 result.error = None
                 if self._round(applied, found, decision, intent, result):
                     break
-            except CannotUpdate as error:
-                intent, result.error = (
-                    replace(intent, renew=f"its limits can't change in place ({error})"),
-                    error,
-                )
+            except NeedsReplacing as error:
+                intent, result.error = replace(intent, renew=str(error)), error
             except (SandboxBusy, ContainerGone, Abandoned) as error:
                 # The world moved between looking and acting: look again.
                 result.error = error

@@ -261,7 +261,9 @@ class Decider:
                 beside=(container, *self._found.at_work),
             )
             failure = self._failure()
-            can_stand_in = self._snapshot.capabilities.restarts and not revoked and not difference.damage
+            can_stand_in = self._snapshot.capabilities.restarts and not (
+                revoked or difference.damage or self._intent.renew
+            )
             if failure and container.status != "running" and can_stand_in:
                 start = self._starting(blueprint, current)
                 decision.actions += [replace(start, stand_in=True)] if start.crashed_after is None else []

@@ -5,7 +5,7 @@ from concurrent.futures import wait as wait_for
 from typing import Any
 
 from sandctl.errors import TooManySandboxes
-from sandctl.reconcile.actions import POLL, Action, Decision, Discard, Plan, Prune, Recreate, Update
+from sandctl.reconcile.actions import POLL, Action, Decision, Discard, Plan, Prune, Recreate, Start, Update
 from sandctl.reconcile.converge import Result
 from sandctl.reconcile.reconciler import Reconciler, Started, Survey
 
@@ -89,8 +89,8 @@ class _Pass:
         return rest.to_json() | {"actions": actions, "unchanged": first.unchanged}
 
     def _as_carried_out(self, action: Action) -> Action:
-        """An update becomes a recreate where the engine refuses it, or work has started meanwhile."""
-        done = self._results.get(action.key, Result()).done if isinstance(action, Update) else []
+        """An update or a start becomes a recreate where the engine refuses it, or work has started meanwhile."""
+        done = self._results.get(action.key, Result()).done if isinstance(action, Update | Start) else []
         return next((other for other in done if isinstance(other, Recreate)), action)
 
     def _outcome(self, action: Action, last: Survey) -> dict[str, str]:
