@@ -3,6 +3,7 @@
 import hashlib
 import re
 from dataclasses import dataclass
+from functools import lru_cache
 from urllib.parse import quote, unquote
 
 from sandctl_policy.errors import InvalidSelection
@@ -92,6 +93,7 @@ def parts_of(key: str) -> Key:
     return Key.parse(owner_of(key)) or Key(spare_agent(key))
 
 
+@lru_cache(maxsize=512)
 def slot_name(instance_id: str, key: str) -> str:
     """Safe as a folder name anywhere. Only the digest tells keys apart; the slug is for people."""
     digest = hashlib.sha256(f"{instance_id}\n{key}".encode()).hexdigest()[: _DIGEST_LENGTH * 2]

@@ -1,7 +1,7 @@
 """The sandboxes that a policy declares, and what it wants of any that it allows."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from sandctl_policy.access import may_use_server, verdict
 from sandctl_policy.egress import Egress
@@ -93,6 +93,8 @@ class Targets:
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
         self._made: dict[tuple[str | None, bool], Target] = {}
+        self.get = lru_cache(maxsize=512)(self._get)
+        """Each pass asks for every key more than once."""
 
     @cached_property
     def sharers(self) -> tuple[Agent, ...]:
@@ -124,7 +126,7 @@ class Targets:
             return str(error)
         return None
 
-    def get(self, text: str) -> Target:
+    def _get(self, text: str) -> Target:
         if (
             (pooled := self.policy.agents.get(spare_agent(text) or ""))
             and pooled.sandboxed

@@ -32,8 +32,10 @@ class Registered:
 
 
 def answers(folder: str) -> bool:
+    if not os.access(path := os.path.join(folder, MCP_SOCKET), os.F_OK):
+        return False
     try:
-        sockets.connect(os.path.join(folder, MCP_SOCKET), 0).close()
+        sockets.connect(path, 0).close()
     except BlockingIOError:
         pass  # its queue is full, so someone listens
     except OSError:

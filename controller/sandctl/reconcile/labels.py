@@ -68,5 +68,10 @@ def socket_folder(labels: Mapping[str, str]) -> str | None:
     return next((folder.path for folder in folders_of(labels) if folder.target == SOCKETS), None)
 
 
-def folders_of(labels: Mapping[str, str]) -> list[Folder]:
-    return [Folder(**entry) for entry in json.loads(labels.get(FOLDERS, "[]"))]
+def folders_of(labels: Mapping[str, str]) -> tuple[Folder, ...]:
+    return _folders(labels.get(FOLDERS, "[]"))
+
+
+@lru_cache(maxsize=512)
+def _folders(text: str) -> tuple[Folder, ...]:
+    return tuple(Folder(**entry) for entry in json.loads(text))

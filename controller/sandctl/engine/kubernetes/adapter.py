@@ -122,7 +122,7 @@ class KubernetesEngine:
             body = manifests.sandbox_pod(
                 name, spec, list(request.mounts), claim, node, settings["kubernetes.reserve"]
             )
-            meta = {"name": name, "labels": labels, "annotations": marks | manifests.STAYS_PUT}
+            meta = {"name": name, "labels": labels, "annotations": marks | manifests.NOTES}
             pod = self._client.call("POST", "pods", {"metadata": meta, "spec": body})
             try:
                 if pods.has_token(pod):

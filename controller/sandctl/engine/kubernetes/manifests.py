@@ -11,8 +11,12 @@ from sandctl_policy.spec import HOME, OWN_IMAGE, SOCKETS, ContainerSpec, Mount
 CONTAINER, PREPARER, GATE = "sandbox", "folders", "sandctl.start"
 NAME, READY, NETWORK = "sandctl.container", "sandctl.ready", "sandctl.network"
 INSTANCE_NAME = "sandctl.name"
-# Or an autoscaler would take its small requests for idleness, and end its work to save a node.
-STAYS_PUT = {"karpenter.sh/do-not-disrupt": "true", "cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
+NOTES = {
+    "kubectl.kubernetes.io/default-container": CONTAINER,
+    # Or an autoscaler would take its small requests for idleness, and end its work to save a node.
+    "karpenter.sh/do-not-disrupt": "true",
+    "cluster-autoscaler.kubernetes.io/safe-to-evict": "false",
+}
 READINESS: dict[Phase, str] = {"pending": "false", "current": "true", "old": "draining"}
 # The kubelet sets these even with service links off. They can only be blanked.
 SERVICE_VARIABLES = [
