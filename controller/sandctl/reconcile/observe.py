@@ -3,6 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count, islice
@@ -20,6 +21,9 @@ from sandctl_policy.policy import Agent
 from sandctl_policy.spec import SOCKETS, STAND_IN_USER
 from sandctl_policy.targets import Targets
 
+_Cache = dict[str, tuple[Container, Details]]
+_AT_ONCE = 4
+
 
 class Observer:
     def __init__(self, context: Context) -> None:
@@ -27,7 +31,7 @@ class Observer:
         self._engine = context.engine
         self._work = context.work
         self._sockets = context.sockets
-        self._details: dict[str, tuple[Container, Details]] = {}
+        self._details: _Cache = {}
 
     def forget(self, container_id: str | None = None) -> None:
         """Drops what a cached snapshot would reuse: about one container, or about all."""
@@ -51,7 +55,9 @@ class Observer:
         # An inspection that `forget` overtakes is then stored in a dict that is no longer in use.
         cache = self._details if cached else {}
         by_key: dict[str, list[Container]] = defaultdict(list)
-        for container in self._engine.containers({labels.INSTANCE: state.instance.id}):
+        listed = self._engine.containers({labels.INSTANCE: state.instance.id})
+        self._inspect_ahead(listed, cache)
+        for container in listed:
             by_key[state.key_of(container.labels[labels.KEY])].append(container)
         records, retirements = state.ledger.records(), state.ledger.retirements()
         keys = list({**targets.declared, **records, **by_key})
@@ -65,6 +71,26 @@ class Observer:
         return self._snapshot(
             targets, sandboxes, list(targets.policy.agents.values()), self._shelved(targets, sandboxes)
         )
+
+    def _inspect(self, container: Container, cache: _Cache) -> Details:
+        if container.id not in cache or cache[container.id][0] != container:
+            cache[container.id] = container, self._engine.inspect(container.id)
+        return cache[container.id][1]
+
+    def _inspect_ahead(self, listed: list[Container], cache: _Cache) -> None:
+        """A fleet's inspections overlap, since each is mostly a wait."""
+
+        def inspect(share: list[Container]) -> None:
+            for container in share:
+                with suppress(ContainerGone):
+                    self._inspect(container, cache)
+
+        unknown = [
+            container for container in listed if container.phase == "current" and container.id not in cache
+        ]
+        if len(unknown) > _AT_ONCE * 2:
+            with ThreadPoolExecutor(_AT_ONCE, "sandctl-inspect") as pool:
+                list(pool.map(inspect, (unknown[start::_AT_ONCE] for start in range(_AT_ONCE))))
 
     def _new_spares(self, targets: Targets, keys: list[str]) -> Iterator[str]:
         """Numbered, not random, so that two processes that plan at once mean the same ones."""
@@ -128,7 +154,7 @@ class Observer:
         containers: list[Container],
         record: Record | None,
         retirements: dict[str, Retirement],
-        cache: dict[str, tuple[Container, Details]],
+        cache: _Cache,
     ) -> Found:
         current, pending, old = None, [], []
         # Newest first: were two ever current, the other is a predecessor.
@@ -140,9 +166,7 @@ class Observer:
                 old.append(Seen(container, None, self._work.busy(container), retirement))
             else:
                 with suppress(ContainerGone):
-                    if container.id not in cache or cache[container.id][0] != container:
-                        cache[container.id] = container, self._engine.inspect(container.id)
-                    details = cache[container.id][1]
+                    details = self._inspect(container, cache)
                     # An event can come before the listing shows what it tells of.
                     container = replace(container, status=details.status, reason=details.reason)
                     current = Seen(
