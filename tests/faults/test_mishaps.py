@@ -295,3 +295,22 @@ def test_a_container_that_the_engine_will_never_start_again_is_replaced_with_its
     monkeypatch.setattr(quick.engine, "start", refusing)
     assert (quick.settle(), quick.settle(), stuck.id in quick.ids()) == (["recreate agent:main"], [], False)
     assert (quick.mounted() / "file").read_text() == "kept"
+
+
+def test_a_dead_predecessor_that_the_engine_cannot_remove_is_reported_and_holds_up_no_successor(
+    quick, monkeypatch
+):
+    quick.apply()
+    quick.engine.kill((dead := quick.current()).id)
+    quick.engine.demote(dead)
+
+    def busy(container_id):
+        raise EngineError("device or resource busy")
+
+    with monkeypatch.context() as patched:
+        patched.setattr(quick.engine, "remove", busy)
+        assert [(action["action"], action["outcome"]) for action in quick.reconcile()] == [
+            ("prune", "failed"),
+            ("create", "done"),
+        ]
+    assert (quick.settle(), quick.running()) == (["prune agent:main container"], ["agent:main"])

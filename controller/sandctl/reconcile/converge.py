@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from typing import TypeGuard
 
 from sandctl.errors import (
     ContainerGone,
@@ -128,6 +129,11 @@ class Converger:
                     self.applier.demote(action.predecessor)
                 self._images.obtain(action.blueprint.spec.image)
                 return False
+            if _is_dead_weight(action):
+                # The engine may never let it go, which must not keep the sandbox from a new container.
+                # Each pass also tries it by itself, and reports that.
+                result.done += self.apply_unlocked(action).done
+                continue
             self._apply(applied, action, result, use=intent.use)
             if isinstance(action, Prune) and (not isinstance(action, Discard) or _is_current(action, found)):
                 return False
@@ -199,6 +205,12 @@ class Converger:
         self._state.ledger.change(
             decision.key, failure=Failure(subject, message, count, None if given_up else retry_at, setup)
         )
+
+
+def _is_dead_weight(action: Action) -> TypeGuard[Discard]:
+    return isinstance(action, Discard) and all(
+        (c.phase, c.status) == ("old", "stopped") for c in action.containers
+    )
 
 
 def _is_current(action: Discard, found: Found) -> bool:
