@@ -49,7 +49,10 @@ class Connections:
             if entry.best is None or not entry.best.alive:
                 entry.best = Multiplexed(self._engine, container_id)
                 if not entry.best.alive:
-                    entry.best = self._plain(entry, container_id)
+                    plain = self._plain(entry, container_id)
+                    # Once more, since a container that was just stopping looks like one with no Python.
+                    again = Multiplexed(self._engine, container_id)
+                    entry.best = again if again.alive else plain
             return entry.best
 
     def live(self, container_id: str) -> "Transport | None":
