@@ -17,10 +17,11 @@ from pathlib import Path
 
 import docker
 
-from bench import Instance, resident_mib, until
+from bench import Instance, resident_mib
 from sandctl import SandboxManager, SandctlError
 
 SANDBOXES, THREADS = 30, 6
+CONVERGE_WITHIN = 180
 # How much a process may differ between two quiet moments, minutes apart, and still count as flat.
 SLACK = {"MiB": 15, "threads": 8, "descriptors": 16}
 WITH_ENGINE = Path(__file__).parents[1] / "scripts/with-engine"
@@ -35,6 +36,7 @@ class Soak:
     def __init__(self, folder: Path, seed: int) -> None:
         self.one = Instance(folder)
         self.disk = folder / "disk"
+        self.log = folder / "watcher.log"
         self.chance = random.Random(seed)
         self.docker: dict[str, object] = {"env": {"EDIT": "0"}, "memory": "512m"}
         self.acknowledged: list[tuple[int, str]] = []
@@ -67,7 +69,7 @@ class Soak:
 
     def kill_watcher(self) -> None:
         self.stop_watcher()
-        with (self.one.folder / "watcher.log").open("a") as log:
+        with self.log.open("a") as log:
             self.watcher = subprocess.Popen(self.one.command("watch"), stderr=log)
 
     def edit(self) -> None:
@@ -136,7 +138,11 @@ class Soak:
                 worker.join()
 
     def at_rest(self, manager: SandboxManager) -> dict[str, dict[str, float]]:
-        until(lambda: not manager.plan()["actions"], 1)
+        deadline = time.monotonic() + CONVERGE_WITHIN
+        while actions := manager.plan()["actions"]:
+            if time.monotonic() > deadline:
+                sys.exit(f"{self.log.read_text()[-5000:]}\nFAILED: it did not converge: {actions}")
+            time.sleep(1)
         for session in range(SANDBOXES):
             manager.get(session=str(session)).exec("true")
         time.sleep(3)
@@ -185,9 +191,7 @@ class Soak:
             for what in SLACK
             if after[who][what] > before[who][what] + SLACK[what]
         ]
-        wrong += ["the watcher logged a traceback"] * (
-            "Traceback" in (self.one.folder / "watcher.log").read_text()
-        )
+        wrong += ["the watcher logged a traceback"] * ("Traceback" in self.log.read_text())
         with closing(docker.from_env().api) as api:
             wrong += ["there are extra containers"] * (len(api.containers(all=True)) != SANDBOXES)
             self.stop_watcher()
@@ -224,7 +228,7 @@ def main() -> None:
         )
         stack.callback(soak.stop_watcher)
         if wrong := soak.run(arguments.minutes * 60):
-            print((folder / "watcher.log").read_text()[-5000:], *wrong[:30], sep="\n")
+            print(soak.log.read_text()[-5000:], *wrong[:30], sep="\n")
     print("FAILED" if wrong else "nothing was lost, repeated, leaked or left over")
     sys.exit(bool(wrong))
 

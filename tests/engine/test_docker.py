@@ -1,6 +1,10 @@
 """What is the Docker adapter's own."""
 
 import socket
+import threading
+from contextlib import closing
+from http.server import BaseHTTPRequestHandler
+from socketserver import ThreadingUnixStreamServer
 
 import pytest
 
@@ -15,6 +19,36 @@ def test_an_engine_that_never_answers_times_out_clearly(project):
         silent.listen()
         with pytest.raises(EngineUnavailable, match="did not answer in time"):
             DockerEngine("unix:///proc/self/cwd/silent.sock", read_timeout=0.1).containers({})
+
+
+def test_an_engine_that_is_shutting_down_is_asked_to_change_nothing(project):
+    writes = []
+
+    class Handler(BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"
+
+        def do_GET(self):
+            body = b'{"ApiVersion": "1.41", "Id": "image"}'
+            self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body))
+
+        def do_DELETE(self):
+            writes.append(self.path)
+            self.send_response_only(204)
+            self.send_header("Connection", self.headers.get("Connection", "keep-alive"))
+            self.end_headers()
+
+    server = ThreadingUnixStreamServer("engine.sock", Handler)
+    server.daemon_threads = True
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    with closing(DockerEngine("unix:///proc/self/cwd/engine.sock")) as engine:
+        engine.remove("first")
+        # As Docker does: it stops listening, and goes on serving the connections that it has.
+        server.shutdown()
+        server.socket.close()
+        assert engine.image_id("any") == "image"
+        with pytest.raises(EngineUnavailable):
+            engine.remove("second")
+    assert len(writes) == 1
 
 
 def test_a_pull_adds_up_its_layers_and_raises_an_error_in_the_stream():

@@ -21,7 +21,9 @@ from sandctl.errors import EngineUnavailable, Refused
 
 READ_TIMEOUT = 15.0
 WRITE_TIMEOUT = 90.0
-_JSON = {"Content-Type": "application/json"}
+# Each write gets a new connection. A Docker that is shutting down refuses those, but still serves the
+# ones it has, and a container that it starts then can be left impossible to remove.
+_WRITE_HEADERS = {"Content-Type": "application/json", "Connection": "close"}
 _DEFAULT_ADDRESS = "unix:///var/run/docker.sock"
 
 
@@ -84,15 +86,15 @@ class Client:
         )
 
     def _exchange(self, method: str, url: str, body: Any = None) -> Any:
-        timeout = self._read_timeout if method == "GET" else WRITE_TIMEOUT
+        reading = method == "GET"
         with self.translated():
-            response = self._connections.urlopen(
+            response = (self._readers if reading else self._writers).urlopen(
                 method,
                 url,
                 body and json.dumps(body),
-                _JSON,
+                {} if reading else _WRITE_HEADERS,
                 retries=False,
-                timeout=timeout,
+                timeout=self._read_timeout if reading else WRITE_TIMEOUT,
                 assert_same_host=False,
             )
         if response.status >= 400:
@@ -108,8 +110,15 @@ class Client:
         return self.call("GET", path, **params)
 
     @cached_property
-    def _connections(self) -> Any:
-        # A session of their own, since docker-py closes a pool once enough other URLs have been asked for.
+    def _readers(self) -> Any:
+        return self._pool()
+
+    @cached_property
+    def _writers(self) -> Any:
+        return self._pool()
+
+    def _pool(self) -> Any:
+        # A session of its own, since docker-py closes a pool once enough other URLs have been asked for.
         api = self._session(docker.constants.DEFAULT_DOCKER_API_VERSION)
         adapter, request = api.get_adapter(api.base_url), requests.Request("GET", api.base_url).prepare()
         connections = adapter.get_connection_with_tls_context(request, api.verify, None, api.cert)
@@ -146,8 +155,8 @@ class Client:
         )
 
     def close(self) -> None:
-        if "_connections" in vars(self):
-            vars(self).pop("_connections").close()
+        for pool in {"_readers", "_writers"} & set(vars(self)):
+            vars(self).pop(pool).close()
         if self._api is not None:
             self._api.close()
 
