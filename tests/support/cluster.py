@@ -13,8 +13,6 @@ from sandctl.engine.kubernetes.client import Client
 from support.world import until
 
 EXAMPLE = Path(__file__).parents[2] / "examples/kubernetes"
-# Read before any test hides the user's environment.
-KUBECONFIG = os.environ.get("KUBECONFIG")
 SCRIPT = os.environ.get("CLUSTER_SCRIPT")
 """scripts/cluster, where the cluster is that one's."""
 PUBLIC_IMAGE = os.environ.get("CLUSTER_IMAGE", "python:3.13-slim")

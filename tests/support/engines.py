@@ -25,6 +25,7 @@ from support.world import World, until
 ADDRESS = DockerEngine().address
 HOME = os.path.expanduser("~")
 PODMAN = os.environ.get("PODMAN_HOST")
+KUBECONFIG = os.environ.get("KUBECONFIG")
 
 
 class _Unsynced(sqlite3.Connection):
@@ -156,7 +157,7 @@ def podman(real):
 def cluster_image(request):
     from support import cluster
 
-    if not cluster.KUBECONFIG:
+    if not KUBECONFIG:
         pytest.skip("not run: KUBECONFIG names no cluster")
     if not cluster.SCRIPT:
         return cluster.PUBLIC_IMAGE
@@ -169,7 +170,7 @@ def _cluster_world(request, project, monkeypatch):
     from support import cluster
 
     image = request.getfixturevalue("cluster_image")
-    monkeypatch.setenv("KUBECONFIG", cluster.KUBECONFIG)
+    monkeypatch.setenv("KUBECONFIG", KUBECONFIG)
     with monkeypatch.context() as patched:
         patched.setenv("HOME", HOME)  # a login helper may keep its token there
         namespace = cluster.Namespace(image)
