@@ -1,5 +1,7 @@
 """What is the Docker adapter's own."""
 
+import gc
+import os
 import socket
 import threading
 from contextlib import closing
@@ -49,6 +51,19 @@ def test_an_engine_that_is_shutting_down_is_asked_to_change_nothing(project):
         with pytest.raises(EngineUnavailable):
             engine.remove("second")
     assert len(writes) == 1
+
+
+def test_calls_to_an_engine_that_is_down_hold_no_descriptor(project):
+    gc.disable()
+    try:
+        with closing(DockerEngine("unix:///proc/self/cwd/absent.sock")) as engine:
+            before = len(os.listdir("/proc/self/fd"))
+            for _ in range(20):
+                with pytest.raises(EngineUnavailable):
+                    engine.containers({})
+            assert len(os.listdir("/proc/self/fd")) < before + 10
+    finally:
+        gc.enable()
 
 
 def test_a_pull_adds_up_its_layers_and_raises_an_error_in_the_stream():

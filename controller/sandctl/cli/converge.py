@@ -1,5 +1,6 @@
 """Commands that compare the policy with the engine, and close the gap."""
 
+import gc
 import resource
 import signal
 import threading
@@ -115,6 +116,8 @@ def watch(
     with suppress(ValueError, OSError):
         hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (65536 if hard < 0 else min(hard, 65536), hard))
+    # Start-up made collections rare, which suits only a short command.
+    gc.set_threshold(2_000)
     source, reporter = find_source(context, config), LogReporter(log_format.value)
     try:
         policy = source.load()

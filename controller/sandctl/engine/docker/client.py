@@ -6,6 +6,7 @@ made directly on its session, because its own methods leave some calls with no d
 
 import json
 import os
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -16,6 +17,7 @@ import docker
 import requests
 import urllib3
 from docker.context import ContextAPI
+from docker.transport.unixconn import UnixHTTPConnection
 
 from sandctl.errors import EngineUnavailable, Refused
 
@@ -132,6 +134,7 @@ class Client:
         except docker.errors.APIError as error:
             raise Refused(error.status_code or 500, str(error.explanation)) from None
         except (docker.errors.DockerException, urllib3.exceptions.HTTPError, OSError) as error:
+            _close_unconnected(error)
             raise self._unavailable(error) from None
 
     def _unavailable(self, error: BaseException) -> EngineUnavailable:
@@ -159,6 +162,14 @@ class Client:
             vars(self).pop(pool).close()
         if self._api is not None:
             self._api.close()
+
+
+def _close_unconnected(error: BaseException) -> None:
+    """docker-py leaves a socket that failed to connect open, in a traceback that only the collector frees."""
+    for cause in _causes(error):
+        for frame, _ in traceback.walk_tb(cause.__traceback__):
+            if frame.f_code is UnixHTTPConnection.connect.__code__ and "sock" in frame.f_locals:
+                frame.f_locals["sock"].close()
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
