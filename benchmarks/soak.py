@@ -10,6 +10,7 @@ import sys
 import tempfile
 import threading
 import time
+import traceback
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
@@ -41,6 +42,7 @@ class Soak:
         self.docker: dict[str, object] = {"env": {"EDIT": "0"}, "memory": "512m"}
         self.acknowledged: list[tuple[int, str]] = []
         self.failures: Counter[str] = Counter()
+        self.crashes: list[str] = []
         self.mishaps: Counter[str] = Counter()
         self.numbers = itertools.count()
         self.engine: subprocess.Popen[bytes] | None = None
@@ -109,6 +111,9 @@ class Soak:
                 self.failures[type(error).__name__] += 1
                 time.sleep(0.2)
                 continue
+            except Exception:
+                self.crashes.append(traceback.format_exc())
+                return
             if result.exit_code == 0:
                 self.acknowledged.append((session, line))
             else:
@@ -191,6 +196,7 @@ class Soak:
             for what in SLACK
             if after[who][what] > before[who][what] + SLACK[what]
         ]
+        wrong += [f"a call raised an error that is not sandctl's:\n{crash}" for crash in self.crashes]
         wrong += ["the watcher logged a traceback"] * ("Traceback" in self.log.read_text())
         with closing(docker.from_env().api) as api:
             wrong += ["there are extra containers"] * (len(api.containers(all=True)) != SANDBOXES)

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from sandctl import EngineError, EngineUnavailable
+from sandctl import EngineError, EngineUnavailable, SandboxFailed, StateError
 from sandctl.engine.docker.adapter import DockerEngine
 from sandctl.engine.protocol import Request
 from sandctl.reconcile.use import bring_up
@@ -191,6 +191,26 @@ def test_on_a_full_disk_commands_go_on_and_nothing_is_removed(world, monkeypatch
         assert (refused.code, "No space left" in refused.err, world.ids()) == (1, True, before)
         assert box.exec("sleep 0.3; echo on", cwd="/").stdout == box.exec("echo on", cwd="/").stdout == "on\n"
     assert world.settle() == ["recreate agent:main"]
+
+
+@pytest.mark.parametrize("call", ["tempfile.mkstemp", "os.makedirs", "os.open"])
+def test_a_sandbox_that_a_full_disk_holds_up_raises_a_state_error(fake_world, monkeypatch, call):
+    def no_room(*arguments, **options):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    fake_world.apply()
+    manager = fake_world.manager(watch=False)
+    with monkeypatch.context() as full:
+        full.setattr(call, no_room)
+        with pytest.raises(StateError, match=r"can't write /.*No space left.*make room"):
+            manager.get_or_create("ann", "one")
+
+
+def test_a_storage_folder_that_cannot_be_made_raises_one_of_our_errors(fake_world, project):
+    (project / "storage").write_text("a file")
+    fake_world.write(workspaceRoot="storage/below")
+    with pytest.raises(SandboxFailed, match=r"storage/below.*Not a directory"):
+        fake_world.manager(watch=False).get_or_create()
 
 
 class Stalling:

@@ -1,9 +1,11 @@
 """Private folders, and small files that are either wholly written or not at all."""
 
+import errno
 import json
 import os
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from sandctl.errors import StateError
@@ -11,8 +13,23 @@ from sandctl.errors import StateError
 FORMAT_VERSION = 1
 
 
+class _NoRoom(StateError, OSError):
+    """Still an OSError, for code that can do without what it was writing."""
+
+
+@contextmanager
+def needing_room(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise _NoRoom(f"can't write {path} ({error.strerror}); make room on its disk") from None
+
+
 def private_folder(path: str) -> str:
-    os.makedirs(path, mode=0o700, exist_ok=True)
+    with needing_room(path):
+        os.makedirs(path, mode=0o700, exist_ok=True)
     return path
 
 
@@ -20,17 +37,18 @@ def write_bytes(
     path: str, content: bytes, *, replace: bool = True, durable: bool = True, mode: int = 0o600
 ) -> None:
     """Unless `replace`, raises FileExistsError where someone else came first."""
-    descriptor, temporary = tempfile.mkstemp(dir=os.path.dirname(path), prefix=".new-")
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(content)
-            file.flush()
-            os.fchmod(descriptor, mode)
-            if durable:
-                os.fsync(descriptor)
-        (os.replace if replace else os.link)(temporary, path)
-    finally:
-        remove_file(temporary)
+    with needing_room(path):
+        descriptor, temporary = tempfile.mkstemp(dir=os.path.dirname(path), prefix=".new-")
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(content)
+                file.flush()
+                os.fchmod(descriptor, mode)
+                if durable:
+                    os.fsync(descriptor)
+            (os.replace if replace else os.link)(temporary, path)
+        finally:
+            remove_file(temporary)
 
 
 def write_json(path: str, content: dict[str, Any], *, replace: bool = True, durable: bool = True) -> None:

@@ -6,7 +6,7 @@ import os
 import time
 from types import TracebackType
 
-from sandctl.ledger.disk import names_in, private_folder, remove_file
+from sandctl.ledger.disk import names_in, needing_room, private_folder, remove_file
 
 _held: set["Lock"] = set()
 
@@ -33,7 +33,8 @@ class Lock:
         mode = (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB)
         while self._descriptor is None:
             try:
-                descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
+                with needing_room(self._path):
+                    descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o600)
             except FileNotFoundError:
                 private_folder(os.path.dirname(os.path.dirname(self._path)))
                 private_folder(os.path.dirname(self._path))

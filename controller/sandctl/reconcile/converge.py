@@ -47,6 +47,8 @@ class Result:
     message: str = ""
 
     def check(self) -> None:
+        if isinstance(self.error, OSError) and not isinstance(self.error, SandctlError):
+            raise SandboxFailed(self.message)
         if self.error is not None:
             self.error.args = (self.message,)
             raise self.error
