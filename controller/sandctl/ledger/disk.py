@@ -13,7 +13,7 @@ from sandctl.errors import StateError
 FORMAT_VERSION = 1
 
 
-class _NoRoom(StateError, OSError):
+class DiskFull(StateError, OSError):
     """Still an OSError, for code that can do without what it was writing."""
 
 
@@ -24,7 +24,7 @@ def needing_room(path: str) -> Iterator[None]:
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
-        raise _NoRoom(f"can't write {path} ({error.strerror}); make room on its disk") from None
+        raise DiskFull(f"can't write {path} ({error.strerror}); make room on its disk") from None
 
 
 def private_folder(path: str) -> str:
