@@ -1,10 +1,12 @@
 """What needs no engine: starting a command, and planning for a large fleet."""
 
+import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 
-from bench import IMAGE, Results, instance, median_ms
+from bench import IMAGE, Results, instance, seconds
 from sandctl.engine.protocol import Capabilities, Container, Details
 from sandctl.ledger.instance import Instance
 from sandctl.ledger.records import Record
@@ -23,7 +25,7 @@ def _targets(size: int, edit: str) -> Targets:
     )
 
 
-def _planning_ms(size: int) -> float:
+def _planning(size: int) -> Callable[[], object]:
     """Every sandbox has drifted, which is the most work."""
     now, identity, sandboxes = time.time(), Instance.fresh("bench"), dict[str, Found]()
     snapshot = Snapshot(
@@ -38,13 +40,21 @@ def _planning_ms(size: int) -> float:
         sandboxes[key] = Found(key, Record(key, True, now, now, settings=old.live, container=key), current)
     targets = _targets(size, "new")
     assert len(plan(targets, snapshot, now).actions) == size
-    return median_ms(lambda: plan(targets, snapshot, now), 7)
+    return lambda: plan(targets, snapshot, now)
+
+
+def _in_turn_ms(*works: Callable[[], object]) -> list[float]:
+    """Each one's median. They take turns, so that a slow spell of the machine falls on all alike."""
+    rounds = [[seconds(work) for work in works] for _ in range(21)]
+    return [statistics.median(times) * 1000 for times in zip(*rounds, strict=True)]
 
 
 def measure(results: Results) -> None:
-    results.add("Planning 10,000", _planning_ms(10_000), "ms", "planning 1,000", _planning_ms(1000))
+    many, few = _in_turn_ms(_planning(10_000), _planning(1000))
+    results.add("Planning 10,000", many, "ms", "planning 1,000", few)
     with instance() as one:
         imports = [sys.executable, "-c", "import typer, yaml, jsonschema"]
-        theirs = median_ms(lambda: subprocess.run(imports, check=True), 15)
-        ours = median_ms(lambda: one.run("explain", "--json"), 15)
+        ours, theirs = _in_turn_ms(
+            lambda: one.run("explain", "--json"), lambda: subprocess.run(imports, check=True)
+        )
     results.add("`sandctl explain --json`", ours, "ms", "importing typer, yaml and jsonschema", theirs)
