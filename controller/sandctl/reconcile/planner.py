@@ -1,6 +1,7 @@
 """The plan for a whole instance: a pure function of the policy, a snapshot and the time."""
 
 from collections.abc import Set
+from functools import cache
 
 from sandctl.ledger.records import Record
 from sandctl.reconcile.actions import Decision, Intent, Plan
@@ -18,23 +19,26 @@ def plan(
     """A `patient` plan, the watcher's, honours backoff and `removalGrace`."""
     wants = Wants(targets, snapshot, now)
     sandboxes = {**snapshot.sandboxes, **{key: Found(key, has_storage=True) for key in snapshot.shelved}}
-    wanted = [(found, wants.of(found)) for found in sandboxes.values()]
-    # The sort is stable, so the order of the file settles ties.
+    wanted = {key: wants.of(found) for key, found in sandboxes.items()}
     extra = surplus(targets, snapshot)
-    wanted_up = [(found, want) for found, want in wanted if want.goal == "running" and found.key not in extra]
-    running = sorted(
-        (entry for entry in wanted_up if not is_browser(entry[0].key)),
-        key=_priority,
-    )
+    running = [
+        key
+        for key, want in wanted.items()
+        if want.goal == "running" and not (key in extra or is_browser(key))
+    ]
     most = targets.policy.controller["maxContainers"]
-    left_out = extra | {found.key for found, _ in running[most:] if not found.busy}
-    decisions = {}
-    for found, want in wanted:
-        reason = "asked for" if found.key in renew else None
-        intent = Intent(patient=patient, admitted=owner_of(found.key) not in left_out, renew=reason)
+    if len(running) > most:
+        # The sort is stable, so the order of the file settles ties.
+        running.sort(key=lambda key: _priority(sandboxes[key], wanted[key]))
+    left_out = extra | {key for key in running[most:] if not sandboxes[key].busy}
+    # Shared, since each object kept for every sandbox brings a full garbage collection nearer.
+    intents, decisions = cache(Intent), {}
+    for key, found in sandboxes.items():
+        reason = "asked for" if key in renew else None
+        intent = intents(patient=patient, admitted=owner_of(key) not in left_out, renew=reason)
         # A spare that has no place, and does not exist, is nothing to speak of.
-        if intent.admitted or found.record or found.containers or not spare_agent(found.key):
-            decisions[found.key] = _decide(targets, snapshot, now, found, want, intent)
+        if intent.admitted or found.record or found.containers or not spare_agent(key):
+            decisions[key] = _decide(targets, snapshot, now, found, wanted.pop(key), intent)
     return Plan(decisions)
 
 
@@ -50,9 +54,8 @@ def _decide(
     return as_a_spare(decision, found) if spare_agent(found.key) else decision
 
 
-def _priority(entry: tuple[Found, Want]) -> tuple[bool, bool, bool, bool, bool, float]:
+def _priority(found: Found, want: Want) -> tuple[bool, bool, bool, bool, bool, float]:
     """Who keeps a place at `maxContainers`. What runs is never stopped for a mere declaration."""
-    found, want = entry
     record = found.record or Record(found.key)
     is_up = found.changing or (found.current is not None and found.current.container.status != "stopped")
     always_on = want.blueprint is not None and want.blueprint.target.settings["alwaysOn"]
