@@ -1,6 +1,7 @@
-"""Draws the ratios in a file that `run.py --json` wrote: `chart.py results.json docs/performance.svg`."""
+"""Draws each ratio's median over files that `run.py --json` wrote: `chart.py *.json docs/performance.svg`."""
 
 import json
+import statistics
 import sys
 from pathlib import Path
 
@@ -10,14 +11,18 @@ from matplotlib import pyplot
 NOT_PEERS = ("planning", "importing", "direct")
 
 
-def main(results: str, picture: str) -> None:
-    rows = json.loads(Path(results).read_text())["results"]
-    rows = [row for row in reversed(rows) if "ratio" in row and not row["peer"].startswith(NOT_PEERS)]
-    ratios = [row["theirs"] / row["sandctl"] for row in rows]
+def main(results: list[str], picture: str) -> None:
+    rows: dict[str, list[float]] = {}
+    for path in results:
+        for row in json.loads(Path(path).read_text())["results"]:
+            if "ratio" in row and not row["peer"].startswith(NOT_PEERS):
+                name = f"{row['work'].replace('`', '')}, beside {row['peer']}"
+                rows.setdefault(name, []).append(row["theirs"] / row["sandctl"])
+    ratios = [statistics.median(runs) for runs in rows.values()]
     pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "sandctl", "font.size": 9})
     figure, axes = pyplot.subplots(figsize=(10, 0.28 * len(rows) + 0.7), layout="constrained")
     bars = axes.barh(
-        [f"{row['work'].replace('`', '')}, beside {row['peer']}" for row in rows],
+        list(rows),
         [ratio - 1 for ratio in ratios],
         left=1,
         color=["#2b7bba" if ratio >= 1 else "#d9822b" for ratio in ratios],
@@ -26,9 +31,10 @@ def main(results: str, picture: str) -> None:
     axes.set(xscale="log", xlim=(0.15, 300), xlabel="The peer's time over sandctl's")
     axes.set_xticks([1, 10, 100], ["1x", "10x", "100x"])
     axes.margins(y=0.01)
+    axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(picture, metadata={"Date": None})
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(sys.argv[1:-1], sys.argv[-1])
