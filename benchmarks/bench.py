@@ -66,8 +66,8 @@ def median_ms(action: Callable[[], object], runs: int, pause: float = 0) -> floa
     return statistics.median(times) * 1000
 
 
-def until(condition: Callable[[], Any], pause: float = 0.01) -> Any:
-    deadline = time.monotonic() + 600
+def until(condition: Callable[[], Any], pause: float = 0.01, within: float = 600) -> Any:
+    deadline = time.monotonic() + within
     while not (value := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError("the benchmark's condition never held")

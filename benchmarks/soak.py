@@ -18,7 +18,7 @@ from pathlib import Path
 
 import docker
 
-from bench import Instance, resident_mib
+from bench import Instance, resident_mib, until
 from sandctl import SandboxManager, SandctlError
 
 SANDBOXES, THREADS = 30, 6
@@ -143,11 +143,11 @@ class Soak:
                 worker.join()
 
     def at_rest(self, manager: SandboxManager) -> dict[str, dict[str, float]]:
-        deadline = time.monotonic() + CONVERGE_WITHIN
-        while actions := manager.plan()["actions"]:
-            if time.monotonic() > deadline:
-                sys.exit(f"{self.log.read_text()[-5000:]}\nFAILED: it did not converge: {actions}")
-            time.sleep(1)
+        try:
+            until(lambda: not manager.plan()["actions"], 1, CONVERGE_WITHIN)
+        except TimeoutError:
+            left = manager.plan()["actions"]
+            sys.exit(f"{self.log.read_text()[-5000:]}\nFAILED: it did not converge: {left}")
         for session in range(SANDBOXES):
             manager.get(session=str(session)).exec("true")
         time.sleep(3)

@@ -176,15 +176,15 @@ def test_a_version_1_state_folder_opens_whole(fake_world):
             assert (fake_world.mounted(key=key) / "file").read_text() == key
 
 
+def no_room(*arguments, **options):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
 def test_on_a_full_disk_commands_go_on_and_nothing_is_removed(world, monkeypatch):
     world.apply()
     box, before = world.manager(watch=False).get_or_create(), world.ids()
     box.exec("true", cwd="/")
     with monkeypatch.context() as full:
-
-        def no_room(*arguments, **options):
-            raise OSError(errno.ENOSPC, "No space left on device")
-
         world.write(docker={"env": {"A": "b"}})
         full.setattr("tempfile.mkstemp", no_room)
         refused = world.cli("reconcile")
@@ -195,9 +195,6 @@ def test_on_a_full_disk_commands_go_on_and_nothing_is_removed(world, monkeypatch
 
 @pytest.mark.parametrize("call", ["tempfile.mkstemp", "os.makedirs", "os.open"])
 def test_a_sandbox_that_a_full_disk_holds_up_raises_a_state_error(fake_world, monkeypatch, call):
-    def no_room(*arguments, **options):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
     fake_world.apply()
     manager = fake_world.manager(watch=False)
     with monkeypatch.context() as full:
