@@ -1,6 +1,7 @@
 """Sockets as resources, and the bridge, from inside real containers."""
 
 import asyncio
+import errno
 import json
 import os
 import subprocess
@@ -9,6 +10,7 @@ import sys
 import pytest
 from mcp import Client, StdioServerParameters
 
+from sandctl.ledger import sockets
 from support.mcp_clients import HELLO, Wire
 from support.world import brief, until
 
@@ -142,6 +144,27 @@ def test_a_deleted_socket_or_bridge_is_planned_and_healed_and_goes_with_its_sand
         assert (until(lambda: world.plan() == []), connect(world).tools(), world.ids()) == (True, [], before)
         world.cli("rm", "--force")
         until(lambda: not folder.exists())
+
+
+@pytest.mark.parametrize("mishap", ["deleted", "failed"])
+def test_a_socket_that_is_lost_as_it_is_made_is_made_again(fake_world, connect, monkeypatch, mishap):
+    listen, mishaps = sockets.listen, [mishap]
+
+    def listen_with_a_mishap(path, mode):
+        happens = path.endswith("mcp.sock") and mishaps and mishaps.pop()
+        if happens == "failed":
+            raise OSError(errno.EMFILE, "Too many open files")
+        listener = listen(path, mode)
+        if happens == "deleted":
+            os.unlink(path)
+        return listener
+
+    fake_world.apply(controller={"resync": "1h"})
+    monkeypatch.setattr(sockets, "listen", listen_with_a_mishap)
+    monkeypatch.setattr("sandctl.watch.watcher._RETRY", 0.1)
+    with fake_world.watching():
+        until(lambda: not mishaps and fake_world.plan() == [])
+        assert connect(fake_world).tools() == []
 
 
 def test_with_four_workers_the_same_bridge_goes_on_after_the_watcher_is_killed(real_world, offering):

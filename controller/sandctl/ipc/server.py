@@ -14,7 +14,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from sandctl.forking import keep_from_children
-from sandctl.ipc.folder import BROWSER_SOCKET, EGRESS_SOCKET, MCP_SOCKET
+from sandctl.ipc.folder import BROWSER_SOCKET, EGRESS_SOCKET, MCP_SOCKET, SOCKET_NAMES
 from sandctl.ipc.gate import Gate
 from sandctl.ipc.inside.bridge import TOO_MANY
 from sandctl.ipc.relay import MOST_STREAMS, refuse
@@ -59,7 +59,7 @@ class _Listener:
 
     @property
     def in_place(self) -> bool:
-        return _identity(self.path) == self._identity
+        return self._identity is not None and _identity(self.path) == self._identity
 
 
 class Server:
@@ -81,8 +81,8 @@ class Server:
         self._thread.start()
 
     def serves(self, folder: str) -> bool:
-        listeners = self._listeners.get(folder)
-        return listeners is not None and all(listener.in_place for listener in listeners)
+        # Counted, since a failure may have cut `serve` short.
+        return sum(listener.in_place for listener in self._listeners.get(folder, ())) == len(SOCKET_NAMES)
 
     def serve(self, folder: str) -> None:
         """Takes over from whoever listens there. Connections that are open stay with them."""
