@@ -5,10 +5,12 @@ import os
 import shutil
 import signal
 import threading
+import time
 
 import pytest
 
 from sandctl.errors import EngineUnavailable
+from sandctl.watch import file_trigger
 from support.world import until
 
 # So that nothing here passes only because the resync came round.
@@ -130,6 +132,37 @@ def test_includes_and_the_env_file_are_watched_even_before_they_exist(world):
         until(lambda: "SIZE is not set" in world.log.named("policy refused")[-1]["error"])
         for size in (100, 200):
             (world.folder / ".env").write_text(f"SIZE={size}m")
+            until(lambda size=size: world.memory() == size)
+
+
+def test_an_include_saved_between_being_read_and_being_followed_applies(fake_world):
+    world = fake_world
+
+    def save_it_now(event, **fields):
+        (world.folder / "limits.yaml").write_text("memory: 100m")
+        time.sleep(0.1)  # its events come and go while the loop is held here
+
+    world.apply(controller=SLOW)
+    world.log.error = save_it_now
+    with world.watching():
+        until(lambda: len(world.log.named("converged")) == 1)
+        time.sleep(0.1)
+        world.write(controller=SLOW, docker={"$include": "limits.yaml"})
+        until(lambda: world.memory() == 100)
+
+
+def test_a_folder_that_is_made_again_under_its_old_inode_is_still_watched(fake_world, monkeypatch):
+    world, parts = fake_world, fake_world.folder / "parts"
+    monkeypatch.setattr(file_trigger, "_inode", lambda folder: 1)  # as ext4 often has it, on a `git checkout`
+    parts.mkdir()
+    (parts / "limits.yaml").write_text("memory: 100m")
+    world.write(controller=SLOW, docker={"$include": "parts/limits.yaml"})
+    with world.watching():
+        until(lambda: world.memory() == 100)
+        shutil.rmtree(parts)
+        parts.mkdir()
+        for size in (200, 300, 400):
+            (parts / "limits.yaml").write_text(f"memory: {size}m")
             until(lambda size=size: world.memory() == size)
 
 

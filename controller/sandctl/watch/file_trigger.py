@@ -33,6 +33,10 @@ def _decisive(path: str) -> set[str]:
     return {missing, os.path.dirname(missing), *filter(os.path.islink, visited)}
 
 
+def _inode(folder: str) -> int:
+    return os.stat(folder).st_ino
+
+
 class FileTrigger(events.FileSystemEventHandler):
     def __init__(self, alarm: Alarm, reporter: Reporter) -> None:
         self._alarm = alarm
@@ -41,18 +45,23 @@ class FileTrigger(events.FileSystemEventHandler):
         self._watches: dict[tuple[str, int], ObservedWatch | None] = {}
         self._policy: set[str] = set()
         self._folders: set[str] = set()
+        self._watched: set[str] = set()
+        self._deleted: set[str] = set()
         self._observer.start()
 
     def follow(self, policy_files: Iterable[str], folders: Iterable[str]) -> None:
         """`folders` are watched for entries that go, there or one level down."""
-        self._policy = {step for path in policy_files for step in _decisive(path)}
+        followed, self._policy = self._policy, {step for path in policy_files for step in _decisive(path)}
         self._folders = set(map(os.path.realpath, folders))
         for_policy = {os.path.dirname(step) for step in self._policy}
+        self._watched = for_policy | self._folders
+        # A watch ends with its folder, though the next of that name often gets the same inode.
+        deleted = {self._deleted.pop() for _ in range(len(self._deleted))}
         wanted = set()
-        for folder in for_policy | self._folders:
+        for folder in self._watched:
             with suppress(OSError):
-                wanted.add((folder, os.stat(folder).st_ino))
-        for gone in set(self._watches) - wanted:
+                wanted.add((folder, _inode(folder)))
+        for gone in [key for key in self._watches if key not in wanted or key[0] in deleted]:
             if watch := self._watches.pop(gone):
                 with suppress(KeyError, OSError):
                     self._observer.unschedule(watch)
@@ -60,6 +69,8 @@ class FileTrigger(events.FileSystemEventHandler):
             self._watches[added] = self._schedule(added[0])
             # It may have changed between being read and being watched.
             self._alarm.set("policy" if added[0] in for_policy else "world")
+        if self._policy - followed:  # the same goes for a new file in a folder that was watched already
+            self._alarm.set("policy")
 
     def _schedule(self, folder: str) -> ObservedWatch | None:
         try:
@@ -74,6 +85,9 @@ class FileTrigger(events.FileSystemEventHandler):
 
     def on_any_event(self, event: events.FileSystemEvent) -> None:
         paths = {source := os.fsdecode(event.src_path), os.fsdecode(event.dest_path)}
+        if event.event_type == "deleted" and source in self._watched:
+            self._deleted.add(source)
+            self._alarm.set("world", _AFTER_SAVE)
         if paths & self._policy:
             is_open = event.event_type == "modified" or (event.event_type == "created" and _is_empty(event))
             self._alarm.set("policy", _WHILE_OPEN if is_open else _AFTER_SAVE, postpone=True)
