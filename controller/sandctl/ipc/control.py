@@ -42,6 +42,11 @@ def watcher_status(state: State) -> Message | None:
     return {}
 
 
+def watcher_term(state: State) -> tuple[int, int] | None:
+    """Differs from one watcher to the next, and costs one `stat`."""
+    return sockets.identity(_socket_path(state))
+
+
 def ask_watcher(state: State, request: Message) -> Message | None:
     """None where no watcher runs, or where it ended before it answered."""
     deadline = time.monotonic() + _STARTUP_PATIENCE

@@ -43,23 +43,17 @@ def _most_in_all() -> int:
     return limit // 4 if limit > 0 else 2**20
 
 
-def _identity(path: str) -> tuple[int, int] | None:
-    with suppress(OSError):
-        return (found := os.stat(path)).st_ino, found.st_mtime_ns
-    return None
-
-
 class _Listener:
     def __init__(self, path: str) -> None:
         self.path = path
         # Open to all, since the container's user may be anyone. A closed folder above keeps the host's users out.
         self.socket = sockets.listen(path, 0o666)
         self.socket.setblocking(False)
-        self._identity = _identity(path)
+        self._identity = sockets.identity(path)
 
     @property
     def in_place(self) -> bool:
-        return self._identity is not None and _identity(self.path) == self._identity
+        return self._identity is not None and sockets.identity(self.path) == self._identity
 
 
 class Server:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from sandctl.ipc.control import ask_watcher
+from sandctl.ipc.control import ask_watcher, watcher_term
 from sandctl.ipc.folder import MCP_SOCKET
 from sandctl.ledger import sockets
 from sandctl.ledger.state import State
@@ -102,16 +102,23 @@ class Sockets:
                 self.server.serve(folder)
 
     def _stand_by(self) -> None:
+        locks, term = self._state.locks, None
         while not self._closed.wait(_STANDBY_POLL):
-            if self.leading or self._state.locks.watcher().held_exclusively():
-                continue
-            for folder in list(self._wanted):
-                if not os.path.isdir(folder):
-                    self._wanted.discard(folder)
-                    self.tidy()
-                elif not self._is_ours(folder) and not answers(folder):
-                    with suppress(SandctlError, OSError):
-                        self._serve_here(folder)
+            if self.leading or locks.watcher().held_exclusively():
+                # A new watcher finds running sandboxes by itself, but not one that is being set up.
+                if term != (term := watcher_term(self._state)):
+                    self._see_to_unserved(self.serve)
+            elif not locks.successors().held_shared():  # the next watcher may have tools that we lack
+                self._see_to_unserved(self._serve_here)
+
+    def _see_to_unserved(self, serve: Callable[[str], None]) -> None:
+        for folder in list(self._wanted):
+            if not os.path.isdir(folder):
+                self._wanted.discard(folder)
+                self.tidy()
+            elif not self._is_ours(folder) and not answers(folder):
+                with suppress(SandctlError, OSError):
+                    serve(folder)
 
     def tidy(self) -> None:
         """Lets go of sockets that were deleted, and has open connections follow the policy."""

@@ -115,6 +115,10 @@ class Locks:
     def watcher(self) -> Lock:
         return self._lock("instance", "watcher")
 
+    def successors(self) -> Lock:
+        """Shared by the processes that stand by to become the watcher."""
+        return self._lock("instance", "successors")
+
     def policy(self) -> Lock:
         return self._lock("instance", "policy")
 

@@ -3,7 +3,7 @@
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from sandctl.forking import keep_from_children
 from sandctl.ledger.disk import remove_file
@@ -38,6 +38,13 @@ def listen(path: str, mode: int) -> socket.socket:
         listener.close()
         raise
     return listener
+
+
+def identity(path: str) -> tuple[int, int] | None:
+    """Tells one socket at `path` from the next, which may get the same inode."""
+    with suppress(OSError):
+        return (found := os.stat(path)).st_ino, found.st_mtime_ns
+    return None
 
 
 def connect(path: str, timeout: float | None) -> socket.socket:

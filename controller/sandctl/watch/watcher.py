@@ -45,6 +45,7 @@ class Watcher:
         self._reloader = Reloader(source, self._state, self._reporter)
         self._alarm = Alarm()
         self._lock = self._state.locks.watcher()
+        self._in_line = self._state.locks.successors()
         self._stopped = threading.Event()
         self._paused: dict[str, float] = {}
         self._status: Message = {"pid": os.getpid(), "policyFile": source.path, "error": None}
@@ -57,6 +58,7 @@ class Watcher:
 
     def start(self) -> None:
         """Runs it on a thread. Where no other process is the watcher, this one is on return."""
+        self._in_line.acquire(shared=True)
         self._sockets.lead(self.try_to_lead())
         self._thread.start()
 
@@ -65,11 +67,7 @@ class Watcher:
 
     def run(self) -> None:
         """Until `stop`. Sandboxes are left as they are."""
-        # Twice, since a process that asks whether a watcher runs holds the lock for an instant.
-        if not self.try_to_lead() and not self._stopped.wait(_STANDBY_POLL) and not self.try_to_lead():
-            self._reporter.info("standing by; another process is the watcher")
-            while not self._stopped.wait(_STANDBY_POLL) and not self.try_to_lead():
-                pass
+        self._wait_to_lead()
         with ExitStack() as stack:
             stack.callback(self._lock.release)
             if self._stopped.is_set():
@@ -92,6 +90,17 @@ class Watcher:
                 self._state.require_present()
                 self._turn(files, reload=bool(causes - {"world"}), resync="resync" in causes)
             self._reporter.info("stopped; sandboxes keep running")
+
+    def _wait_to_lead(self) -> None:
+        self._in_line.acquire(shared=True)
+        try:
+            # Twice, since a process that asks whether a watcher runs holds the lock for an instant.
+            if not self.try_to_lead() and not self._stopped.wait(_STANDBY_POLL) and not self.try_to_lead():
+                self._reporter.info("standing by; another process is the watcher")
+                while not self._stopped.wait(_STANDBY_POLL) and not self.try_to_lead():
+                    pass
+        finally:
+            self._in_line.release()
 
     def stop(self, *, wait: bool = False) -> None:
         self._stopped.set()

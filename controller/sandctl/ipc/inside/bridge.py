@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 
 LONGEST_MESSAGE = 16 * 1024 * 1024
 TOO_MANY = -32003
-_FIRST_PATIENCE, _PATIENCE, _RETRY = 3.0, 10.0, 0.1
+_FIRST_PATIENCE, _PATIENCE, _RETRY, _LOOK_EVERY = 3.0, 10.0, 0.1, 1.0
+_SOCKET = "mcp.sock"
 _REPLAY_ID = "sandctl-bridge"
 _LISTEN = "subscriptions/listen"
 _UNSERVED = "nothing serves this sandbox's tools; on the host, start `sandctl watch`, or run this under `sandctl exec`"
@@ -52,9 +53,17 @@ def _lines(buffer: bytearray, data: bytes) -> list[bytes]:
     return [line + b"\n" for line in whole if line.strip()]
 
 
+def _socket_identity() -> tuple[int, int] | None:
+    with suppress(OSError):
+        found = os.stat(_SOCKET)
+        return found.st_ino, found.st_mtime_ns
+    return None
+
+
 class Bridge:
     def __init__(self) -> None:
         self._server: socket.socket | None = None
+        self._joined: tuple[int, int] | None = None
         self._ever_served = False
         self._from_client, self._from_server = bytearray(), bytearray()
         self._waiting: deque[tuple[float, bytes]] = deque()
@@ -70,6 +79,8 @@ class Bridge:
     def run(self) -> int:
         give_up_at = time.monotonic() + _FIRST_PATIENCE
         while True:
+            if self._is_between_calls() and _socket_identity() not in (None, self._joined):
+                self._lost()  # a watcher has taken over from a process that lives on, and may have more tools
             self._server = self._server or self._connect()
             if self._server:
                 self._send()
@@ -83,11 +94,16 @@ class Bridge:
                 return 0
             self._wait()
 
+    def _is_between_calls(self) -> bool:
+        if not self._server or self._unsent or self._replaying or self._client_ended:
+            return False
+        return all(message["method"] == _LISTEN for message in self._in_flight.values())
+
     def _wait(self) -> None:
         server = [self._server.fileno()] if self._server else []
         client = [] if self._client_ended or len(self._waiting) > 1000 else [0]
         readable = select.select(
-            client + server, server if self._unsent else [], [], None if server else _RETRY
+            client + server, server if self._unsent else [], [], _LOOK_EVERY if server else _RETRY
         )[0]
         # The server first: if it has gone, what the client says next can wait for its successor.
         if server and server[0] in readable:
@@ -106,8 +122,9 @@ class Bridge:
             return None
         server = socket.socket(socket.AF_UNIX)
         server.setblocking(False)
+        self._joined = _socket_identity()
         try:
-            server.connect("mcp.sock")
+            server.connect(_SOCKET)
         except OSError:
             server.close()
             return None
