@@ -49,6 +49,12 @@ find_engine() {
   fi
   export DOCKER_HOST=unix://$ENGINE_DIR/docker.sock
   ask_engine ping 2>/dev/null && return
+  # A second daemon on the same folder would take the first one's socket, and neither would work.
+  local running
+  if running=$(cat "$ENGINE_DIR/pid" 2>/dev/null) && grep -qszxF "$ENGINE_DIR/pid" "/proc/$running/cmdline"; then
+    say "The private engine (pid $running) runs but does not answer. Try again, or stop it; see $ENGINE_DIR/log."
+    return 1
+  fi
   say "No container engine answers. Running a private one from $ENGINE_DIR; it changes no firewall rule, route or interface."
   command -v dockerd >/dev/null || apt_install docker.io || return
   mkdir -p "$ENGINE_DIR"
