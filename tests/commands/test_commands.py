@@ -249,6 +249,9 @@ def test_the_config_flag_works_before_and_after_the_command(fake_world):
 def test_version_and_help():
     assert sandctl("--version").out.startswith("sandctl 0.")
     assert "reconcile" in sandctl("--help").out
+    for command in ([], ["plan"], ["images"], ["images", "build"]):
+        shown = sandctl(*command, "--help").out
+        assert ("--help" in shown, "<bool>" in shown) == (True, False)
 
 
 def test_a_misspelt_name_key_does_not_hide_the_instance(fake_world):

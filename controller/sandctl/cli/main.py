@@ -4,6 +4,7 @@ import sys
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from sandctl.cli import converge, declare, diagnose, history, manage, options, ports, see, use
 from sandctl.cli.console import say, tell_error
@@ -29,9 +30,29 @@ _PANELS: dict[str, list[Any]] = {
 }
 
 
+def _as_plain_flags(parameters: list[Any]) -> None:
+    """Typer shows `<bool>` beside a flag, as if it took a value."""
+    for parameter in parameters:
+        if getattr(parameter, "is_flag", False):
+            parameter.metavar = ""
+
+
+class _Command(TyperCommand):
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        _as_plain_flags(self.get_params(ctx))
+        super().format_help(ctx, formatter)
+
+
+class _Group(TyperGroup):
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        _as_plain_flags(self.get_params(ctx))
+        super().format_help(ctx, formatter)
+
+
 def build_app(only: str | None = None) -> typer.Typer:
     """Typer prepares every command that it has before it runs one, so it is given `only` where that is known."""
     app = typer.Typer(
+        cls=_Group,
         help="Keeps AI-agent sandboxes in the state that one policy file declares.",
         no_args_is_help=True,
         pretty_exceptions_enable=False,
@@ -46,11 +67,10 @@ def build_app(only: str | None = None) -> typer.Typer:
     for name, (panel, command) in commands.items():
         if only not in commands or name == only:
             # For `exec`, what follows the program's name is the program's.
-            app.command(
-                name, rich_help_panel=panel, context_settings={"allow_interspersed_args": name != "exec"}
-            )(command)
-    images = typer.Typer(help="sandctl's own images.", no_args_is_help=True)
-    images.command()(manage.build)
+            settings = {"allow_interspersed_args": name != "exec"}
+            app.command(name, cls=_Command, rich_help_panel=panel, context_settings=settings)(command)
+    images = typer.Typer(cls=_Group, help="sandctl's own images.", no_args_is_help=True)
+    images.command(cls=_Command)(manage.build)
     app.add_typer(images, name="images", rich_help_panel="Other")
     return app
 
