@@ -201,6 +201,22 @@ def test_a_drained_container_goes_when_its_work_ends(world):
         until(lambda: old.id not in world.ids())
 
 
+def test_a_slow_removal_is_announced_once(fake_world):
+    world, removing, may_end = fake_world, threading.Event(), threading.Event()
+    world.apply(controller=SLOW)
+    with world.watching():
+        with world.busy() as old:
+            world.write(controller=SLOW, docker={"env": {"A": "1"}})
+            until(lambda: world.states() == {"agent:main": "draining"} and world.log.named("applied")[1:])
+            world.engine.before = lambda verb: verb == "remove" and (removing.set(), may_end.wait(60))
+        removing.wait(60)
+        world.write({"main": {}, "other": {}}, controller=SLOW, docker={"env": {"A": "1"}})
+        until(lambda: world.current("agent:other"))
+        may_end.set()
+        until(lambda: old.id not in world.ids())
+    assert [entry["action"] for entry in world.log.named("applying")].count("prune") <= 1
+
+
 def test_an_agent_that_returns_within_the_grace_keeps_its_container(world):
     world.apply({"a": {}, "b": {}}, controller=SLOW)
     ids = world.ids()

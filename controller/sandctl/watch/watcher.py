@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from sandctl.errors import EngineUnavailable, TooManySandboxes, describe
 from sandctl.ipc.control import ControlServer, Message, publish_status
 from sandctl.reconcile import one_shot
-from sandctl.reconcile.actions import Decision
+from sandctl.reconcile.actions import Decision, Discard
 from sandctl.reconcile.context import Abandoned
 from sandctl.reconcile.converge import Result
 from sandctl.reconcile.reconciler import Reconciler
@@ -208,7 +208,9 @@ class Watcher:
                     "resource": action.resource,
                     "reason": action.reason,
                 }
-                if action.due <= now and not self._reconciler.in_hand(decision.key):
+                # A retired container's removal is a job of its own, under the container's id.
+                jobs = {decision.key, *([action.containers[0].id] if isinstance(action, Discard) else [])}
+                if action.due <= now and not any(map(self._reconciler.in_hand, jobs)):
                     self._reporter.info("applying", **fields)
                 elif action.due > now and decision.notes.get("orphaned_at"):
                     self._reporter.warning(
