@@ -201,6 +201,18 @@ def test_a_drained_container_goes_when_its_work_ends(world):
         until(lambda: old.id not in world.ids())
 
 
+def test_a_drain_that_its_own_process_began_by_hand_is_seen_through(fake_world):
+    world = fake_world
+    world.apply(controller=SLOW)
+    world.engine._announce = lambda container: None  # the events of a job in hand are ignored in any case
+    manager = world.manager()
+    until(lambda: world.cli("list", "--json").json["containers"][0]["socket"] == "served")
+    time.sleep(0.2)  # for the passes that start-up brings
+    with world.busy() as old:
+        assert [action["outcome"] for action in manager.recreate()["actions"]] == ["draining"]
+    until(lambda: old.id not in world.ids())
+
+
 def test_a_slow_removal_is_announced_once(fake_world):
     world, removing, may_end = fake_world, threading.Event(), threading.Event()
     world.apply(controller=SLOW)

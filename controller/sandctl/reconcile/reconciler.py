@@ -1,6 +1,6 @@
 """The loop's parts, put together: look at an instance, and set its plan going."""
 
-from collections.abc import Iterable, Set
+from collections.abc import Callable, Iterable, Set
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
@@ -52,6 +52,8 @@ class Reconciler:
         self.state = state
         self.observer = Observer(self.context)
         self.converger = Converger(self.context, self.observer)
+        self.after_job: Callable[[str, Future[Result]], None] | None = None
+        """Told of each job's end, whoever in this process started it."""
         self._parallel = 1
         self._changes = Jobs(lambda: self._parallel)
         # A lane of their own, so that no queue of slow creations holds up a revocation.
@@ -107,6 +109,9 @@ class Reconciler:
                 started.append(
                     (key, lane.submit(key, partial(self.converger.converge, key, decision.intent)))
                 )
+        if after_job := self.after_job:
+            for key, future in started:
+                future.add_done_callback(partial(after_job, key))
         return started
 
     def tidy(self, snapshot: Snapshot) -> str | None:

@@ -6,7 +6,6 @@ import time
 import traceback
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, suppress
-from functools import partial
 from typing import TYPE_CHECKING
 
 from sandctl.errors import EngineUnavailable, TooManySandboxes, describe
@@ -80,6 +79,8 @@ class Watcher:
                 publish_status(self._state, self._status)
             self._sockets.lead(True)
             stack.callback(self._sockets.lead, False)
+            self._reconciler.after_job = self._finished
+            stack.callback(setattr, self._reconciler, "after_job", None)
             stack.callback(self._serve_metrics, None)
             stack.enter_context(closing(ControlServer(self._state, self._answer)))
             files = stack.enter_context(closing(FileTrigger(self._alarm, self._reporter)))
@@ -173,8 +174,7 @@ class Watcher:
         self._paused = {key: until for key, until in self._paused.copy().items() if until > began}
         ready = [decision for decision in decisions if decision.key not in self._paused]
         self._announce(ready)
-        for key, future in reconciler.dispatch(ready, merge=True):
-            future.add_done_callback(partial(self._finished, key))
+        reconciler.dispatch(ready, merge=True)
         for key, found in survey.snapshot.sandboxes.items():
             if spare_agent(key) and found.current and found.current.container.status == "running":
                 reconciler.context.connections.open_ahead(found.current.container.id)
