@@ -245,7 +245,7 @@ def _on_host(word, mounts):
 
 
 class _Finished:
-    read = close_stdin = close = staticmethod(lambda: None)
+    read = write = close_stdin = close = staticmethod(lambda *data: None)
     exit_code = staticmethod(lambda: 0)
 
 
