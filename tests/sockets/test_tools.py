@@ -4,13 +4,22 @@ import asyncio
 import json
 import os
 import socket
+import subprocess
 import threading
+import time
 from pathlib import Path
 
 import pytest
 
 from sandctl import AsyncSandboxManager, Caller, InvalidArgument, ToolError
 from support.world import changed, until
+
+
+def has_ended(pid_file):
+    try:
+        return " Z " in Path(f"/proc/{pid_file.read_text().strip()}/stat").read_text()
+    except (FileNotFoundError, ProcessLookupError):
+        return True
 
 
 def recorded(world, kind="tool"):
@@ -39,6 +48,25 @@ def test_a_host_tool_gets_json_on_stdin_a_minimal_environment_and_its_caller(
     assert "pwned" not in fake_world.cli("events").out + (fake_world.state / "ledger.db").read_text("latin-1")
 
 
+def test_a_timeout_that_falls_as_a_tool_starts_ends_its_children_too(
+    fake_world, offering, connect, monkeypatch
+):
+    hang = ["sh", "-c", "sleep 1000 & echo $! > child; wait"]
+    fake_world.write(top=offering(hangs={"command": hang, "timeout": "100ms"}))
+    fake_world.manager().get_or_create()
+    wire, child, start = connect(fake_world), fake_world.folder / "child", subprocess.Popen.__init__
+
+    def start_slowly(process, argv, **options):
+        start(process, argv, **options)
+        if hang[2] in argv:
+            until(lambda: child.exists() and child.read_text())
+            time.sleep(0.1)
+
+    monkeypatch.setattr(subprocess.Popen, "__init__", start_slowly)
+    assert wire.call("hangs") == (False, "hangs timed out after 0.1s")
+    until(lambda: has_ended(child))
+
+
 def test_a_tool_that_fails_hangs_or_is_misused_gives_a_tool_error_and_is_recorded(
     fake_world, offering, connect
 ):
@@ -58,8 +86,7 @@ def test_a_tool_that_fails_hangs_or_is_misused_gives_a_tool_error_and_is_recorde
     wire, child = connect(fake_world), fake_world.folder / "child"
 
     def child_is_gone():
-        status = Path(f"/proc/{child.read_text().strip()}/stat")
-        until(lambda: not status.exists() or " Z " in status.read_text())
+        until(lambda: has_ended(child))
         child.unlink()
 
     assert wire.call("fails") == (False, "fails exited with code 3:\n***")

@@ -37,8 +37,8 @@ async def _run(definition: Definition, policy: Policy, state: State, call: Call)
     env = launch.env | {
         f"SANDCTL_{name.upper()}": value for name, value in identity.items() if value is not None
     }
-    try:
-        process = await asyncio.create_subprocess_exec(
+    starting = asyncio.ensure_future(
+        asyncio.create_subprocess_exec(
             *launch.argv,
             stdin=PIPE,
             stdout=PIPE,
@@ -47,6 +47,13 @@ async def _run(definition: Definition, policy: Policy, state: State, call: Call)
             env=env,
             start_new_session=True,
         )
+    )
+    try:
+        # Cancelled here, asyncio would kill only the first process, and wait on pipes that its children hold.
+        process = await asyncio.shield(starting)
+    except asyncio.CancelledError:
+        starting.add_done_callback(_end_if_started)
+        raise
     except OSError as error:
         raise ToolError(f"{definition.name} can't be started on the host: {error.strerror}") from None
     kept = bytearray(), bytearray()
@@ -60,8 +67,7 @@ async def _run(definition: Definition, policy: Policy, state: State, call: Call)
             await asyncio.wait([ended], timeout=_LINGER)
         await asyncio.wait([ended], timeout=_LINGER)
     except asyncio.CancelledError:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
+        _end_if_started(starting)
         raise
     out, err = (
         data[:MOST_OUTPUT].decode(errors="replace") + "\n[cut at 4 MiB]" * (len(data) > MOST_OUTPUT)
@@ -74,6 +80,12 @@ async def _run(definition: Definition, policy: Policy, state: State, call: Call)
             f"{definition.name} exited with code {process.returncode}{where}" + (f":\n{said}" if said else "")
         )
     return text_result(out)
+
+
+def _end_if_started(starting: asyncio.Future[asyncio.subprocess.Process]) -> None:
+    if not starting.cancelled() and starting.exception() is None:
+        with suppress(ProcessLookupError):
+            os.killpg(starting.result().pid, signal.SIGKILL)
 
 
 async def _feed(process: asyncio.subprocess.Process, call: Call) -> None:
