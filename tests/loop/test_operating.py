@@ -187,6 +187,9 @@ def test_the_watcher_takes_the_tunnels_over_and_heals_them(real_world):
     until(lambda: box.exec("ls -i /run/sandctl/mcp.sock").stdout != sockets)
     box.exec("rm /run/sandctl/*.sock")
     until(lambda: len(box.exec("ls /run/sandctl/*.sock").stdout.split()) == 3)
+    # With a folder in its way, listening fails for a while.
+    box.exec("cd /run/sandctl; until rm mcp.sock && mkdir mcp.sock; do :; done; sleep 1; rmdir mcp.sock")
+    until(lambda: box.exec("test -S /run/sandctl/mcp.sock").exit_code == 0)
     with box.stream(["python3", "-c", HOLD_A_CONNECTION], interactive=True) as held:
         next(held)
         passing.close()

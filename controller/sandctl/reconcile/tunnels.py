@@ -6,6 +6,7 @@ one, and the program in the sandbox lets one of them listen at a time.
 
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -23,6 +24,7 @@ from sandctl_policy.spec import SOCKETS
 
 # Each costs two threads, and a sandbox decides how many it opens.
 _MOST_AT_ONCE = 300
+_RETRY = 0.5
 Waiting = Callable[[], Running | None]
 
 
@@ -51,7 +53,7 @@ class Tunnels:
             for name in contents.SOCKET_NAMES:
                 accept = partial(self._accept, transport, name)
                 if waiting := accept():
-                    arguments = (accept, waiting, os.path.join(folder, name), room)
+                    arguments = (transport, accept, waiting, os.path.join(folder, name), room)
                     threading.Thread(
                         target=_carry_on, args=arguments, name="sandctl-tunnel", daemon=True
                     ).start()
@@ -85,6 +87,7 @@ def _fill(transport: Transport, user: str | None) -> None:
 
 
 def _carry_on(
+    transport: Transport,
     accept: Callable[[], Waiting | None],
     waiting: Waiting | None,
     path: str,
@@ -104,7 +107,10 @@ def _carry_on(
             room.release()
 
     with suppress(SandctlError):
-        while waiting and (far := waiting()):
-            room.acquire()
-            threading.Thread(target=carry, args=(far,), name="sandctl-tunnelled", daemon=True).start()
+        while waiting and transport.alive:
+            if far := waiting():
+                room.acquire()
+                threading.Thread(target=carry, args=(far,), name="sandctl-tunnelled", daemon=True).start()
+            else:  # listening failed in the sandbox, and may work again
+                time.sleep(_RETRY)
             waiting = accept()

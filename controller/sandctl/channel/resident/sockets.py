@@ -79,6 +79,8 @@ def _listen(path: str) -> None:
         if os.lstat(path).st_ino == _listeners.get(path, (None, 0))[1]:
             return
     listener, temporary = socket.socket(socket.AF_UNIX), f"{path}.{os.getpid()}"
+    with suppress(FileNotFoundError):
+        os.unlink(temporary)  # left by an attempt that failed
     listener.bind(temporary)
     listener.listen(128)
     listener.setblocking(False)
