@@ -185,10 +185,14 @@ def test_the_engines_events_bring_healing_and_new_images(world):
 
 
 def test_deadlines_wake_it(world):
-    world.write(controller=SLOW, idleTimeout="300ms", prune={"idleHours": 1.5 / 3600})
+    world.write(controller=SLOW, idleTimeout="300ms")
     with world.watching():
-        until(lambda: len(world.log.named("applied")) == 3)
-    assert [entry["action"] for entry in world.log.named("applied")] == ["create", "stop", "prune"]
+        # One after the other, or on a slow machine the prune would fall due before the stop is made.
+        until(lambda: len(world.log.named("applied")) == 2)
+        world.write(controller=SLOW, idleTimeout="300ms", prune={"idleHours": 1.5 / 3600})
+        until(lambda: world.log.named("applied")[-1]["action"] == "prune")
+    done = [entry["action"] for entry in world.log.named("applied")]
+    assert [action for action in done if action != "update"] == ["create", "stop", "prune"]
 
 
 def test_a_drained_container_goes_when_its_work_ends(world):
@@ -210,6 +214,25 @@ def test_a_drain_that_its_own_process_began_by_hand_is_seen_through(fake_world):
     time.sleep(0.2)  # for the passes that start-up brings
     with world.busy() as old:
         assert [action["outcome"] for action in manager.recreate()["actions"]] == ["draining"]
+    until(lambda: old.id not in world.ids())
+
+
+def test_so_is_one_that_it_began_while_it_stood_by(fake_world):
+    world = fake_world
+    world.apply(controller=SLOW)
+    world.engine._announce = lambda container: None
+    first, second = world.manager(), world.manager()
+
+    def hand_over(verb):
+        if verb == "demote":
+            world.engine.before = lambda verb: None
+            first._watcher.stop(wait=True)
+            until(lambda: (world.cli("status", "--json").json["watcher"] or {}).get("lastPassAtMs"))
+            time.sleep(0.2)
+
+    world.engine.before = hand_over
+    with world.busy() as old:
+        second.recreate()
     until(lambda: old.id not in world.ids())
 
 

@@ -71,7 +71,6 @@ class Upkeep:
             if watched:
                 if all(key != held for held, _, _ in self._work.copy().values()):
                     self._tended.discard(key)
-                    self._checked.pop(key, None)
                 continue
             _, found, decision = look(self._reconciler, key, Intent(patient=True))
             held = found.record is not None and found.record.hold is not None
@@ -80,6 +79,8 @@ class Upkeep:
             )
             if not (decision.actions or found.old or (held and found.busy)):
                 self._tended.discard(key)
+        for key in set(self._checked) - self._tended - {key for key, _, _ in self._work.copy().values()}:
+            self._checked.pop(key, None)
         return started
 
     def close(self) -> None:

@@ -17,6 +17,7 @@ from sandctl_policy.errors import SandctlError
 
 Message = dict[str, Any]
 _STARTUP_PATIENCE = 10.0
+_RETRY = 0.1
 
 
 def _socket_path(state: State) -> str:
@@ -72,16 +73,25 @@ class ControlServer:
         """`handle` returns None to leave the caller to do the work itself."""
         self._state = state
         self._handle = handle
+        self._closed = threading.Event()
         self._listener = sockets.listen(_socket_path(state), 0o600)
         threading.Thread(target=self._accept, name="sandctl-control", daemon=True).start()
 
     def _accept(self) -> None:
-        with suppress(OSError), self._listener:
-            while True:
-                connection, _ = self._listener.accept()
-                threading.Thread(
-                    target=self._serve, args=(connection,), name="sandctl-request", daemon=True
-                ).start()
+        with self._listener:
+            while not self._closed.is_set():
+                try:
+                    self._take(self._listener.accept()[0])
+                except OSError:  # out of descriptors, which may pass
+                    self._closed.wait(_RETRY)
+
+    def _take(self, connection: socket.socket) -> None:
+        try:
+            threading.Thread(
+                target=self._serve, args=(connection,), name="sandctl-request", daemon=True
+            ).start()
+        except RuntimeError:  # out of threads; the caller asks again
+            connection.close()
 
     def _serve(self, connection: socket.socket) -> None:
         with suppress(OSError, ValueError), connection, connection.makefile("rb") as reader:
@@ -94,6 +104,7 @@ class ControlServer:
                 connection.sendall(json.dumps(reply).encode() + b"\n")
 
     def close(self) -> None:
+        self._closed.set()
         remove_file(_socket_path(self._state))
         remove_file(_status_path(self._state))
         with suppress(OSError):

@@ -3,6 +3,7 @@
 import os
 import socket
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,6 +21,9 @@ if TYPE_CHECKING:
     from sandctl.ipc.tools.python_tools import PythonTool
 
 _STANDBY_POLL = 0.25
+_LOOK_EVERY = 1.0
+# Within the time that the bridge lets a call wait.
+_HANDOVER_PATIENCE = 5.0
 
 
 @dataclass
@@ -31,11 +35,15 @@ class Registered:
     open_browser: Callable[[str], socket.socket] | None = None
 
 
+def _has_socket(folder: str) -> bool:
+    return os.access(os.path.join(folder, MCP_SOCKET), os.F_OK)
+
+
 def answers(folder: str) -> bool:
-    if not os.access(path := os.path.join(folder, MCP_SOCKET), os.F_OK):
+    if not _has_socket(folder):
         return False
     try:
-        sockets.connect(path, 0).close()
+        sockets.connect(os.path.join(folder, MCP_SOCKET), 0).close()
     except BlockingIOError:
         pass  # its queue is full, so someone listens
     except OSError:
@@ -103,20 +111,28 @@ class Sockets:
 
     def _stand_by(self) -> None:
         locks, term = self._state.locks, None
+        watched_at = looked_at = time.monotonic()
         while not self._closed.wait(_STANDBY_POLL):
-            if self.leading or locks.watcher().held_exclusively():
-                # A new watcher finds running sandboxes by itself, but not one that is being set up.
-                if term != (term := watcher_term(self._state)):
-                    self._see_to_unserved(self.serve)
-            elif not locks.successors().held_shared():  # the next watcher may have tools that we lack
-                self._see_to_unserved(self._serve_here)
+            now = time.monotonic()
+            with suppress(SandctlError, OSError):
+                if self.leading or locks.watcher().held_exclusively():
+                    watched_at = now
+                    # A new watcher finds running sandboxes by itself, but not one that is being set up.
+                    if term != (term := watcher_term(self._state)):
+                        self._see_to(answers, self.serve)
+                    elif now > looked_at + _LOOK_EVERY:  # the last one takes its sockets away when it closes
+                        looked_at = now
+                        self._see_to(_has_socket, self.serve)
+                # The next watcher may have tools that we lack, unless it is suspended and never comes.
+                elif now > watched_at + _HANDOVER_PATIENCE or not locks.successors().held_shared():
+                    self._see_to(answers, self._serve_here)
 
-    def _see_to_unserved(self, serve: Callable[[str], None]) -> None:
+    def _see_to(self, is_served: Callable[[str], bool], serve: Callable[[str], None]) -> None:
         for folder in list(self._wanted):
             if not os.path.isdir(folder):
                 self._wanted.discard(folder)
                 self.tidy()
-            elif not self._is_ours(folder) and not answers(folder):
+            elif not (self._is_ours(folder) or is_served(folder)):
                 with suppress(SandctlError, OSError):
                     serve(folder)
 

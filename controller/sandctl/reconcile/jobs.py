@@ -1,11 +1,12 @@
 """Runs jobs on threads, a bounded number at once, in the order they came."""
 
+import errno
 import threading
 from collections import Counter, deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 _local = threading.local()
@@ -22,7 +23,7 @@ class Jobs:
     def __init__(self, limit: Callable[[], int]) -> None:
         self._limit = limit
         self._changed = threading.Condition()
-        self._waiting: deque[Callable[[], None]] = deque()
+        self._waiting: deque[tuple[str, Callable[[], Any], Future[Any]]] = deque()
         self._unfinished: Counter[str] = Counter()
         self._places_taken = 0
 
@@ -32,34 +33,47 @@ class Jobs:
 
     def submit(self, name: str, job: Callable[[], T]) -> "Future[T]":
         future: Future[T] = Future()
-
-        def run() -> None:
-            _local.leave = self._leave
-            try:
-                settle = partial(future.set_result, job())
-            except Exception as error:
-                settle = partial(future.set_exception, error)
-            step_aside()
-            with self._changed:
-                self._unfinished -= Counter([name])
-                self._changed.notify_all()
-            settle()
-
         with self._changed:
             self._unfinished[name] += 1
-            self._waiting.append(run)
-            self._fill()
+            self._waiting.append((name, job, future))
+        self._fill()
         return future
+
+    def _run(self, name: str, job: Callable[[], T], future: "Future[T]") -> None:
+        _local.leave = self._leave
+        try:
+            settle = partial(future.set_result, job())
+        except Exception as error:
+            settle = partial(future.set_exception, error)
+        step_aside()
+        self._finish(name)
+        settle()
+
+    def _finish(self, name: str) -> None:
+        with self._changed:
+            self._unfinished -= Counter([name])
+            self._changed.notify_all()
 
     def _leave(self) -> None:
         with self._changed:
             self._places_taken -= 1
-            self._fill()
+        self._fill()
 
     def _fill(self) -> None:
-        while self._waiting and self._places_taken < self._limit():
-            self._places_taken += 1
-            threading.Thread(target=self._waiting.popleft(), name="sandctl-job", daemon=True).start()
+        failed = []
+        with self._changed:
+            while self._waiting and self._places_taken < self._limit():
+                entry = self._waiting.popleft()
+                try:
+                    threading.Thread(target=self._run, args=entry, name="sandctl-job", daemon=True).start()
+                    self._places_taken += 1
+                except RuntimeError:
+                    failed.append(entry)
+        for name, _, future in failed:  # outside the lock, since a future calls back
+            self._finish(name)
+            future.set_exception(
+                OSError(errno.EAGAIN, "can't start a thread; raise this process's limit of tasks")
+            )
 
     def wait(self, timeout: float) -> bool:
         with self._changed:

@@ -1,8 +1,9 @@
 """Takes a snapshot. It writes nothing, and a read that fails raises: unknown is not absent."""
 
 import os
+import threading
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -32,23 +33,21 @@ class Observer:
         self._work = context.work
         self._sockets = context.sockets
         self._details: _Cache = {}
+        self._dropping = threading.Lock()
 
     def forget(self, container_id: str | None = None) -> None:
         """Drops what a cached snapshot would reuse: about one container, or about all."""
-        if container_id is None:
-            self._details = {}
-        else:
-            self._details = {
-                known: kept for known, kept in self._details.copy().items() if known != container_id
-            }
+        self._drop(lambda container: container_id in (None, container.id))
 
     def forget_sandbox(self, key: str) -> None:
         origin = self._state.origin(key)
-        self._details = {
-            known: kept
-            for known, kept in self._details.copy().items()
-            if kept[0].labels[labels.SLOT] != origin
-        }
+        self._drop(lambda container: container.labels[labels.SLOT] == origin)
+
+    def _drop(self, is_stale: Callable[[Container], bool]) -> None:
+        with self._dropping:  # or one thread could put back what another has just dropped
+            self._details = {
+                known: kept for known, kept in self._details.copy().items() if not is_stale(kept[0])
+            }
 
     def everything(self, targets: Targets, *, cached: bool = False) -> Snapshot:
         state = self._state

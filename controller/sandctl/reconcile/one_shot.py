@@ -28,6 +28,7 @@ class _Pass:
         self._stuck: set[str] = set()
 
     def run(self) -> dict[str, Any]:
+        self._reconciler.observer.forget()  # with no watcher, nothing else does
         last = self._reconciler.survey(renew=self._only or frozenset())
         first = Plan({decision.key: decision for decision in self._chosen(last)})
         has_deadlines = any(

@@ -109,10 +109,13 @@ class Reconciler:
                 started.append(
                     (key, lane.submit(key, partial(self.converger.converge, key, decision.intent)))
                 )
-        if after_job := self.after_job:
-            for key, future in started:
-                future.add_done_callback(partial(after_job, key))
+        for key, future in started:
+            future.add_done_callback(partial(self._job_ended, key))
         return started
+
+    def _job_ended(self, key: str, future: Future[Result]) -> None:
+        if after_job := self.after_job:  # as of now: this process may have become the watcher meanwhile
+            after_job(key, future)
 
     def tidy(self, snapshot: Snapshot) -> str | None:
         """Clears what containers that were removed by others have left behind, and mends what the rest share.

@@ -6,6 +6,7 @@ import time
 import traceback
 from concurrent.futures import Future
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 from sandctl.errors import EngineUnavailable, TooManySandboxes, describe
@@ -57,9 +58,13 @@ class Watcher:
 
     def start(self) -> None:
         """Runs it on a thread. Where no other process is the watcher, this one is on return."""
-        self._in_line.acquire(shared=True)
-        self._sockets.lead(self.try_to_lead())
-        self._thread.start()
+        with ExitStack() as undo:
+            for step in (self._in_line.release, self._lock.release, partial(self._sockets.lead, False)):
+                undo.callback(step)
+            self._in_line.acquire(shared=True)
+            self._sockets.lead(self.try_to_lead())
+            self._thread.start()
+            undo.pop_all()
 
     def try_to_lead(self) -> bool:
         return self._lock.acquire(wait=False)
