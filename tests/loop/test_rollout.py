@@ -124,6 +124,26 @@ def test_age_replaces_a_container_but_never_ends_its_work(world):
         assert old.id in world.ids()
 
 
+def test_age_alone_ends_no_work_though_another_pass_comes_in_the_middle_of_the_switch(fake_world):
+    world = fake_world
+    world.apply(controller={"rollout": {"drainTimeout": "1m"}}, alwaysOn=True, prune={"maxAgeDays": 1})
+
+    def another_pass(verb):
+        if verb == "promote":
+            with world.controller() as other:
+                other.reconciler.dispatch(
+                    other.reconciler.survey().plan.decisions.values(), removals_only=True
+                )
+
+    with world.busy() as old:
+        world.engine.before, world.engine.now = another_pass, world.clock.now
+        world.clock.ahead = 2 * 86400
+        assert world.settle() == ["recreate agent:main"]
+        world.clock.ahead += 3600
+        assert (world.settle(), old.id in world.ids()) == ([], True)
+    assert (world.settle(), old.id in world.ids()) == (["prune agent:main container"], False)
+
+
 @pytest.mark.parametrize("successor", ["true", "exit 1"])
 def test_a_revocation_is_waited_out_even_where_the_successor_fails(world, successor):
     world.apply(docker=DRIFT)

@@ -36,6 +36,10 @@ _SHORT_RUN = 10.0
 _ENDED_BY_SIGNAL = (137, 143)
 
 
+def _max_age(blueprint: Blueprint) -> float:
+    return float(blueprint.target.settings["prune.maxAgeDays"] * DAY)
+
+
 class Decider:
     def __init__(
         self, targets: Targets, snapshot: Snapshot, now: float, found: Found, want: Want, intent: Intent
@@ -138,9 +142,13 @@ class Decider:
                     Discard(key=self._key, reason=reason, containers=(seen.container,))
                 )
         for seen in self._found.old:
-            self._retirer.drain(
-                seen, self._retirer.retire(seen, drift(seen, blueprint, self._controller["ipcDir"]))
-            )
+            difference = drift(seen, blueprint, self._controller["ipcDir"])
+            self._retirer.drain(seen, self._retirer.retire(seen, difference, self._too_old(blueprint, seen)))
+
+    def _too_old(self, blueprint: Blueprint, seen: Seen) -> str | None:
+        max_age = _max_age(blueprint)
+        is_past = max_age and self._now > seen.container.created_at + max_age
+        return f"older than {format_duration(max_age)}" if is_past else None
 
     def _sandbox(self, blueprint: Blueprint) -> None:
         current, goal, reason = self._found.current, self._want.goal, self._want.reason
@@ -235,11 +243,9 @@ class Decider:
         self, blueprint: Blueprint, current: Seen, difference: Drift, live: tuple[Change, ...]
     ) -> None:
         decision, container = self._decision, current.container
-        max_age = blueprint.target.settings["prune.maxAgeDays"] * DAY
-        expires_at = container.created_at + max_age if max_age else NEVER
         cause = self._why_replace(blueprint, current, difference)
         revoked = difference.revokes or current.retirement is not None
-        if cause or self._now > expires_at:
+        if reason := cause or self._too_old(blueprint, current):
             if revoked:
                 retirement = self._retirer.retire(current, difference)
                 # It goes on time even where its successor is slow, or is waiting its turn.
@@ -251,7 +257,7 @@ class Decider:
             )
             recreate = Recreate(
                 key=self._key,
-                reason=cause or f"older than {format_duration(max_age)}",
+                reason=reason,
                 busy=current.busy,
                 changes=(*difference.fixed, *limits, *live),
                 blueprint=blueprint,
@@ -272,7 +278,7 @@ class Decider:
             stale = Status("stale", failure.message if failure else why)
             decision.status = stale if container.status == "running" and not revoked else self._not_up(why)
             return
-        decision.wake(expires_at if max_age else None)
+        decision.wake(container.created_at + max_age if (max_age := _max_age(blueprint)) else None)
         self._update(blueprint, current, difference, live)
         if container.status != "running":
             decision.actions.append(start := self._starting(blueprint, current))

@@ -17,9 +17,13 @@ class Retirer:
         timeout = self._controller["rollout.drainTimeout"]
         return None if timeout == "never" else float(timeout)
 
-    def retire(self, seen: Seen, difference: Drift) -> Retirement:
+    def retire(self, seen: Seen, difference: Drift, too_old: str | None = None) -> Retirement:
         """Its stored retirement, brought forward where the policy has since moved further from it."""
         stored = seen.retirement
+        # Whoever replaced it has yet to say why, or crashed first. Age alone never ends running work.
+        if stored is None and too_old and not difference.fixed:
+            self._decision.retire[seen.container.id] = aged = Retirement(None, False, too_old)
+            return aged
         patience = self._controller["rollout.revokeTimeout"] if difference.revokes else self.drain_timeout()
         if stored and not difference.fixed:
             return stored
