@@ -25,6 +25,8 @@ SUITES = (
     "fleet",
     "scale",
     "history",
+    "snapshots",
+    "disk",
     "inside_openclaw",
     "cluster",
 )

@@ -36,13 +36,17 @@ if TYPE_CHECKING:
         SandboxFailed,
         SandboxNotFound,
         SetupFailed,
+        SnapshotNotFound,
         StateError,
+        StorageError,
         ToolError,
         TooManySandboxes,
         WorkInterrupted,
     )
     from sandctl.gateway.tools.caller import Caller
     from sandctl.planning.listing import SandboxInfo
+    from sandctl.service.usage import Usage
+    from sandctl.trees.results import FileChange, Snapshot
     from sandctl_policy.errors import InvalidSelection, NotSandboxed, PolicyError, SandctlError
 
 _HOMES = {
@@ -57,6 +61,8 @@ _HOMES = {
     "gateway.tools.caller": ("Caller",),
     "channel.limits": ("LimitHit",),
     "planning.listing": ("SandboxInfo",),
+    "service.usage": ("Usage",),
+    "trees.results": ("FileChange", "Snapshot"),
 }
 
 __all__ = [
@@ -71,6 +77,7 @@ __all__ = [
     "EngineError",
     "EngineUnavailable",
     "ExecResult",
+    "FileChange",
     "FileDenied",
     "FileError",
     "FileInTheWay",
@@ -101,10 +108,14 @@ __all__ = [
     "SandboxNotFound",
     "SandctlError",
     "SetupFailed",
+    "Snapshot",
+    "SnapshotNotFound",
     "StateError",
+    "StorageError",
     "Stream",
     "TooManySandboxes",
     "ToolError",
+    "Usage",
     "WorkInterrupted",
 ]
 

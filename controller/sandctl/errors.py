@@ -55,6 +55,14 @@ class ProcessNotFound(SandctlError):
     """The sandbox has no background process with this id."""
 
 
+class SnapshotNotFound(SandctlError):
+    """The sandbox has no snapshot with this id or name."""
+
+
+class StorageError(SandctlError):
+    """A snapshot, restore, fork, export or import can't be done."""
+
+
 class SandboxBusy(SandctlError):
     """Running work is in the way."""
 

@@ -29,3 +29,10 @@ def sentence(event: str, fields: Mapping[str, object]) -> str:
         + (f" ({details})" if details else "")
         + (f": {cause}" if (cause := fields.get("error")) else "")
     )
+
+
+def size_text(count: int) -> str:
+    """Roughly, in a policy's units."""
+    if count >= 2**30:
+        return f"{count / 2**30:.1f}g"
+    return f"{count / 2**20:.0f}m" if count >= 2**20 else f"{count / 2**10:.0f}k"

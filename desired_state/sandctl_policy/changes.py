@@ -27,6 +27,7 @@ _DURATIONS = (
     "buildTimeout",
     "timeout",
     "interval",
+    "every",
 )
 _HIDDEN = (
     "docker.env.",
@@ -110,6 +111,7 @@ _RULES: dict[str, Rule] = {
     "workspace": lambda old, new: "widens" if old is None else "revokes",
     "workspaceAccess": _ranked(ACCESS_ORDER, 2),
     "readOnly": _restriction,
+    "seed": lambda old, new: "same" if new is None else "widens",
     "tools.allow": _grant,
     "tools.deny": _restriction,
     "egress.allow": _grant,
@@ -155,7 +157,9 @@ def shown(field: str, value: Any) -> Any:
     """A canonical value as a policy would spell it."""
     if isinstance(value, str | bool | None):
         return value
-    if field in ("docker.memory", "docker.memorySwap") or field.endswith("kubernetes.storage"):
+    if field in ("docker.memory", "docker.memorySwap", "disk", "snapshots.maxSize") or field.endswith(
+        "kubernetes.storage"
+    ):
         return format_size(value) if value > 0 else "unlimited"
     if field in ("docker.cpus", "docker.pidsLimit") and value == 0:
         return "unlimited"

@@ -35,6 +35,8 @@ def cluster_faults(policy: Policy) -> list[Fault]:
     found += placement_faults(policy.controller)
     if policy.controller["sockets"] == "mount":
         found.append(Fault(policy.controller.source("sockets"), f"{_NO_HOST}; use auto"))
+    if policy.controller["storage"] == "bind":
+        found.append(Fault(policy.controller.source("storage"), f"{_NO_HOST}; use auto"))
     return [Fault(f.source, f"can't apply on Kubernetes: {f.message}") for f in dict.fromkeys(found)]
 
 

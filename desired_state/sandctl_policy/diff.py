@@ -98,7 +98,10 @@ def grants(target: Target) -> list[Change]:
         "docker.readOnlyRoot": True,
         "docker.capDrop": ["ALL"],
     }
-    fields = target.spec.fields("") | {"egress.allow": target.settings["egress.allow"]}
+    fields = target.spec.fields("") | {
+        "egress.allow": target.settings["egress.allow"],
+        "seed": target.spec.seed,
+    }
     changes = compare(
         built_in, fields | target.credential_fields(""), granting=granting_variables(target.settings)
     )

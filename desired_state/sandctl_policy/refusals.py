@@ -1,6 +1,7 @@
 """What a policy may not do: reach the host, the controller's state, or another sandbox."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from sandctl_policy.errors import Fault
 from sandctl_policy.nesting import pins, place_in, resolved, swapped_through
 from sandctl_policy.paths import PathIndex, host_beneath, steps, user_state_folder
 from sandctl_policy.policy import Policy
+from sandctl_policy.sections import Settings
 from sandctl_policy.sensitive import Sensitive, spellings
 from sandctl_policy.spec import Mount
 from sandctl_policy.targets import Target, Targets
@@ -110,6 +112,13 @@ class MountRules:
             self._reasons[asked] = self._reason(*asked)
         return Fault(found.source, reason) if (reason := self._reasons[asked]) else None
 
+    def seed_fault(self, settings: Settings) -> Fault | None:
+        """A copy shows a sandbox as much as a mount would."""
+        if not settings["seed"] or isinstance(settings.plain("seed"), Unresolved):
+            return None
+        reason = self._reason(settings["seed"], bool(settings[OVERRIDE]), False)
+        return Fault(settings.source("seed"), re.sub(r"\bmount ", "copy ", reason)) if reason else None
+
     def _reason(self, path: str, overridden: bool, watched: bool) -> str | None:
         real = os.path.realpath(path)
         named = path if real == path else f"{path} (really {real})"
@@ -155,6 +164,8 @@ def refusals(policy: Policy, environ: Mapping[str, str]) -> list[Fault]:
     faults = [fault for found in rules.mounts if (fault := rules.fault(found))]
     for agent in policy.agents.values():
         settings = agent.settings
+        if (fault := rules.seed_fault(settings)) and fault not in faults:
+            faults.append(fault)
         networks = {key: settings[key] or "" for key in ("docker.network", "browser.network")}
         may_join = agent.served and settings["docker.dangerouslyAllowContainerNamespaceJoin"]
         unsafe = {

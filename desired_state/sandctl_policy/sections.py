@@ -64,6 +64,7 @@ class Settings(Section):
             "docker.gpus",
             "docker.build.context",
             "healthCheck.command",
+            "seed",
             "browser.network",
         ],
     ) -> str | None: ...
@@ -88,6 +89,7 @@ class Settings(Section):
             "healthCheck.failures",
             "docker.pidsLimit",
             "docker.memory",
+            "snapshots.maxSize",
             "browser.autoStartTimeoutMs",
             "browser.cdpPort",
             "browser.vncPort",
@@ -104,7 +106,7 @@ class Settings(Section):
         ],
     ) -> bool | None: ...
     @overload
-    def __getitem__(self, key: Literal["docker.memorySwap"]) -> int | None: ...
+    def __getitem__(self, key: Literal["docker.memorySwap", "disk", "snapshots.keep"]) -> int | None: ...
     @overload
     def __getitem__(
         self,
@@ -129,6 +131,7 @@ class Settings(Section):
             "docker.binds",
             "egress.allow",
             "credentials",
+            "snapshots.exclude",
             "packages.apt",
             "packages.pip",
             "packages.npm",
@@ -140,7 +143,9 @@ class Settings(Section):
         self, key: Literal["docker.env", "docker.ulimits", "docker.build.args"]
     ) -> dict[str, str]: ...
     @overload
-    def __getitem__(self, key: Literal["healthCheck.interval"]) -> float | Literal["never"]: ...
+    def __getitem__(
+        self, key: Literal["healthCheck.interval", "snapshots.every"]
+    ) -> float | Literal["never"]: ...
     def __getitem__(self, key: str) -> Any:
         return self.plain(key)
 
@@ -154,6 +159,8 @@ class ControllerSettings(Section):
     def __getitem__(self, key: Literal["backend"]) -> Literal["docker", "kubernetes"]: ...
     @overload
     def __getitem__(self, key: Literal["sockets"]) -> Literal["auto", "mount", "tunnel"]: ...
+    @overload
+    def __getitem__(self, key: Literal["storage"]) -> Literal["auto", "bind", "volume"]: ...
     @overload
     def __getitem__(
         self,

@@ -172,6 +172,8 @@ class ContainerSpec:
     gpus: str | None = None
     recipe: Recipe | None = None
     check: HealthCheck | None = None
+    disk: int = 0
+    seed: str | None = None
 
     @classmethod
     def of(

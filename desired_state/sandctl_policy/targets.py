@@ -22,6 +22,7 @@ from sandctl_policy.reading.files import decode
 from sandctl_policy.recipe import Recipe
 from sandctl_policy.sections import Settings
 from sandctl_policy.sessions import require_sandboxed, scoped_key
+from sandctl_policy.snapshots import SNAPSHOT_KEYS, Schedule
 from sandctl_policy.spec import BrowserSpec, ContainerSpec, Fields, HealthCheck, Mount, digest
 from sandctl_policy.tree import Node, Source
 
@@ -50,6 +51,10 @@ class Target:
     @cached_property
     def listed_egress(self) -> Egress:
         return Egress(self.settings["egress.allow"])
+
+    @cached_property
+    def schedule(self) -> Schedule:
+        return Schedule.of(self.settings)
 
     def credential_fields(self, salt: str) -> Fields:
         return {key: value for one in self.credentials for key, value in one.fields(salt).items()}
@@ -125,6 +130,9 @@ class Target:
             fields |= {
                 f"healthCheck.{name}": getattr(check, name) for name in ("timeout", "interval", "failures")
             }
+        # Only what is set, so that an upgrade has nothing to update.
+        fields |= {key: value for key, value in (("disk", self.spec.disk), ("seed", self.spec.seed)) if value}
+        fields |= {key: self.settings.plain(key) for key in SNAPSHOT_KEYS if self.settings.source(key).key}
         fields["docker.initCommand"] = self.spec.init and digest(salt, self.spec.init)
         fields |= {f"{found.section}.{found.name}": digest(salt, found.text) for found in self.offered}
         fields |= self.credential_fields(salt)
@@ -283,14 +291,17 @@ class Targets:
         if is_chat and access.value == "rw":
             spec = _without_nested(spec)
         recipe = Recipe.of(settings, self.policy.root, self.policy.files)
-        spec = replace(spec, recipe=recipe, check=HealthCheck.of(settings))
+        seed = None if spec.workspace_access == "rw" else settings["seed"]
+        spec = replace(
+            spec, recipe=recipe, check=HealthCheck.of(settings), disk=settings["disk"] or 0, seed=seed
+        )
         if self.policy.served:
             spec = held_in_place(replace(spec, gpus=(settings["docker.gpus"] or "").strip() or None))
         sockets = self.policy.controller["sockets"]
         # gVisor reaches a host's socket only where its runtime was set up for that.
-        tunnelled = sockets == "tunnel" or (
-            sockets == "auto" and (spec.runtime or "").startswith(("runsc", "gvisor"))
-        )
+        is_gvisor = (spec.runtime or "").startswith(("runsc", "gvisor"))
+        shares_nothing = self.policy.controller["storage"] == "volume"
+        tunnelled = sockets == "tunnel" or (sockets == "auto" and (is_gvisor or shares_nothing))
         unfenced = (
             self.policy.on_cluster and self.policy.controller["kubernetes.allowUnenforcedNetworkPolicy"]
         )

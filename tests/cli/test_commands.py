@@ -78,6 +78,9 @@ def test_list_shows_each_sandbox_and_whether_it_matches_the_file(world):
         "configHash": first.labels["sandctl.hash"],
         "configMatch": True,
         "socket": "unserved",
+        "disk": {"used": None, "limit": None},
+        "snapshots": {"count": 0, "size": 0},
+        "storageError": None,
         "createdAtMs": first.created_at * 1000,
         "lastUsedAtMs": 0,
     }

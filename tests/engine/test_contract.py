@@ -30,7 +30,7 @@ class Bench:
         spec = Targets(load_policy(document)).get("agent:main").spec
         world.folder.chmod(0o777)
         name = f"sandctl-contract-{secrets.token_hex(6)}"
-        source, volume = ("workspace", name) if self.engine.volumes else (str(world.folder), None)
+        source, volume = (str(world.folder), None) if self.engine.mounts_folders else ("workspace", name)
         self.request = Request(name, self.labels, spec, [Mount(source, "/workspace", True)], volume)
         self.can = self.engine.capabilities()
 
@@ -204,13 +204,19 @@ def test_a_process_starts_in_a_workdir_that_outlives_its_container(bench, world)
     bench.engine.remove(first.id)
     second = bench.running()
     assert capture(bench.engine, second.id, ["cat", "file"], 60).output == "made\n"
-    if volumes := bench.engine.volumes:
-        assert volumes.exists(bench.request.volume)
-        bench.engine.remove(second.id)
-        volumes.remove(bench.request.volume)
-        assert not volumes.exists(bench.request.volume)
-    else:
+    if bench.engine.mounts_folders:
         assert (world.folder / "file").read_text() == "made\n"
+
+
+def test_a_volume_is_made_with_its_first_container_and_stays_until_it_is_removed(bench):
+    volumes, name = bench.engine.volumes, bench.request.name
+    bench.request = replace(bench.request, mounts=[Mount("workspace", "/workspace", True)], volume=name)
+    assert not volumes.exists(name)
+    bench.engine.remove(bench.running().id)
+    assert volumes.exists(name)
+    volumes.remove(name)
+    assert not volumes.exists(name)
+    volumes.remove(name)
 
 
 def test_arguments_and_variables_arrive_whole_whatever_they_hold(bench):

@@ -59,7 +59,7 @@ def test_storage_that_is_wanted_is_not_purged_for_having_lost_its_container(quic
 
 def test_an_instance_with_files_here_is_not_moved_to_a_cluster(fake_world):
     fake_world.apply()
-    fake_world.engine.volumes = object()
+    fake_world.engine.mounts_folders = False
     ran = fake_world.cli("reconcile")
     assert (ran.code, "files are on this machine, not at fake://" in ran.err) == (1, True)
 

@@ -20,6 +20,7 @@ from sandctl.planning.actions import NEVER, Create, Intent, Plan, Prune, Recreat
 from sandctl.planning.desired import Blueprint
 from sandctl.planning.observed import ObservedContainer, ObservedSandbox, ObservedState
 from sandctl.store.claims import Shelved
+from sandctl.store.notes import NO_SNAPSHOTS, DiskNote, SnapshotNote
 from sandctl.store.records import Failure, Record, Retirement
 from sandctl_policy.identity import SandboxKey
 from sandctl_policy.load import Loader
@@ -122,6 +123,8 @@ class Box:
     spent: bool = False
     shelved: float | None = None
     """For how long its storage has been all that is left of it."""
+    snapshots: SnapshotNote = NO_SNAPSHOTS
+    disk: DiskNote | None = None
 
 
 def box(key="agent:main", **facts):
@@ -251,6 +254,8 @@ class Scene:
             changing=box.changing,
             sockets={f"{_SOCKETS}/test/{key}": box.socket} if is_up else {},
             spent=box.spent,
+            snapshots=box.snapshots,
+            disk=box.disk,
             root=followed.target.settings["workspaceRoot"] if key.is_spare else None,
         )
 

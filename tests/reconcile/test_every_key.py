@@ -69,6 +69,12 @@ SANDBOX = {
     "docker.extraHosts": (["files.example.org:192.0.2.10"], "recreate"),
     "docker.binds": (["../data:/data:ro"], "recreate"),
     "docker.dangerouslyAllowHostAccess": (False, "refused", ALLOW | {"docker.apparmorProfile": "unconfined"}),
+    "disk": ("1g", "update"),
+    "seed": ("../data", "update"),
+    "snapshots.every": ("1h", "create update"),
+    "snapshots.keep": (3, "update"),
+    "snapshots.exclude": (["node_modules"], "update"),
+    "snapshots.maxSize": ("1g", "update"),
     "pool": (1, "create", {"scope": "session"}),
     "egress.allow": (["example.org"], "update"),
     "credentials": (["model"], "update"),
@@ -101,6 +107,7 @@ TOP = {
     "controller.name": ("renamed", "instance"),
     "controller.stateDir": ("state", "instance"),
     "controller.sockets": ("tunnel", "recreate"),
+    "controller.storage": ("volume", "recreate"),
     "controller.ipcDir": ("sockets", "recreate"),
     "controller.maxContainers": (1, "stop", {"scope": "session", "sessions": ["one", "two"]}),
     "agents.defaults.workspace": ("../data", "recreate", {"workspaceAccess": "ro"}),
@@ -296,7 +303,7 @@ def described(world, container):
         request = world.engine._entries[container.id].request
         spec = vars(request.spec) | {
             "limits": vars(world.engine.inspect(container.id).limits),
-            **dict.fromkeys(("init", "check", "recipe")),
+            **dict.fromkeys(("init", "check", "recipe", "disk", "seed")),
         }
         return spec, [vars(mount) for mount in request.mounts]
     found = world.outside.api.inspect_container(container.id)
@@ -338,7 +345,8 @@ def check(world, key):
     else:
         assert effect != "recreate" or fleet(world) != was
     assert effect != "update" or world.ids() == ids
-    if effect == "create recreate":  # each instance builds an image of its own
+    # Each instance builds an image of its own, and storage that exists stays where it is.
+    if effect == "create recreate" or key == "controller.storage":
         return
     fresh = world.sibling("fresh")
     save(fresh, after)

@@ -81,7 +81,12 @@ def test_the_readmes_plan_is_what_its_edit_gives(world, monkeypatch):
 
 def test_each_command_line_that_is_shown_parses():
     root = typer.main.get_command(build_app())
-    commands = {**root.commands, **root.commands["images"].commands}
+    commands = {
+        f"{name} {step}".strip(): command
+        for name, top in root.commands.items()
+        for step, command in {"": top, **getattr(top, "commands", {})}.items()
+        if not command.hidden
+    }
     helps = [command.help for command in commands.values() if not hasattr(command, "commands")]
     assert all("Example: " in text for text in helps)
     shown = [text.partition("Example: ")[2] for text in helps]
@@ -91,8 +96,9 @@ def test_each_command_line_that_is_shown_parses():
     lines = [found[1] for line in shown if (found := re.search(r"(?:^|-- )sandctl (.*)", line))]
     assert len(lines) > 50
     for line in lines:
-        name, *words = shlex.split(line.removeprefix("images ").partition(" -- ")[0], comments=True)
-        known = {flag for parameter in commands[name].params for flag in parameter.opts}
+        words = shlex.split(line.partition(" -- ")[0], comments=True)
+        command = commands.get(" ".join(words[:2])) or commands[words[0]]
+        known = {flag for parameter in command.params for flag in parameter.opts}
         assert {word for word in words if word.startswith("--")} <= known, line
 
 

@@ -172,7 +172,17 @@ def test_json_fields_labels_metrics_and_exit_statuses_are_as_released(fake_world
         until(lambda: "lastPassAtMs" in world.cli("status", "--json").json["watcher"])
         run("converged", "status")
     labels = [*world.current().labels, manifests.NAME, manifests.READY, manifests.NETWORK]
+    run("a snapshot", "snapshot", "create", "--name", "first")
+    world.run("touch file")
     for arguments in (
+        "snapshot list",
+        "snapshot diff first",
+        "snapshot restore first --force",
+        "snapshot rm first",
+        "fork --to-user ann --to-chat 1",
+        "export ../all.tar --all",
+        "import ../all.tar",
+        "top",
         "events",
         "stop",
         "plan --exit-code",

@@ -10,6 +10,7 @@ import queue
 import secrets
 import signal
 import subprocess
+import tempfile
 import threading
 import time
 from contextlib import suppress
@@ -31,7 +32,7 @@ class _Entry:
 
 class FakeEngine:
     address = "fake://"
-    volumes = None
+    mounts_folders = True
 
     def __init__(self):
         self.before = lambda verb: None
@@ -46,6 +47,7 @@ class FakeEngine:
         """Without this, every command succeeds at once."""
         self.deliver = lambda put, event: put(event)
         self.registry = {}
+        self.volumes = _Volumes()
         self._images = {}
         self._entries = {}
         self._subscribers = []
@@ -115,6 +117,7 @@ class FakeEngine:
 
     def create(self, request):
         self.before("create")
+        request = self.volumes.provide(request)
         if not self._id_of(request.spec.image) or not all(os.path.exists(m.source) for m in request.mounts):
             raise EngineError("no such image or source")
         image_id = self._id_of(request.spec.image)
@@ -175,7 +178,9 @@ class FakeEngine:
         if not self.runs_commands or argv[:-1] == [*BROWSER_PROGRAM, "wait"]:
             return _Finished(int(argv[-1] == "check" and "SICK" in spec.env))
         argv = [_on_host(word, entry.request.mounts) for word in argv]
-        folder = next(mount.source for mount in entry.request.mounts if mount.target == spec.workdir)
+        folder = next(
+            (one.source for one in entry.request.mounts if one.target == spec.workdir), os.environ["HOME"]
+        )
         process = _Process(argv, {"PATH": os.defpath, **spec.env, **(env or {})}, folder)
         entry.processes.append(process)
         return process
@@ -254,6 +259,27 @@ class FakeEngine:
             self.deliver(
                 subscriber.queue.put, Event(container.id, container.labels) if container else Event(None, {})
             )
+
+
+class _Volumes:
+    def __init__(self):
+        self._folders = {}
+
+    def provide(self, request):
+        mounts = list(request.mounts)
+        for number, mount in enumerate(mounts):
+            if not os.path.isabs(mount.source):
+                folder = self._folders.get(request.volume) or tempfile.mkdtemp(dir=os.environ["HOME"])
+                self._folders[request.volume] = folder
+                os.makedirs(source := os.path.join(folder, mount.source), exist_ok=True)
+                mounts[number] = replace(mount, source=source)
+        return replace(request, mounts=mounts)
+
+    def exists(self, volume):
+        return volume in self._folders
+
+    def remove(self, volume):
+        self._folders.pop(volume, None)
 
 
 def _on_host(word, mounts):

@@ -280,6 +280,10 @@ class World:
             other.clean()
         for container in self.containers():
             self.engine.remove(container.id)
+        for claim in self.state.glob("slots/*/claim.json"):
+            with suppress(ValueError, SandctlError):
+                if "engine" in (stored := json.loads(claim.read_text())):
+                    self.engine.volumes.remove(stored["id"])
         self.remove_kept_images()
 
 

@@ -14,7 +14,7 @@ from sandctl.api.files import Files
 from sandctl.api.output import MAX_OUTPUT, collect
 from sandctl.api.routing import Router
 from sandctl.api.witness import KEPT_END, Witness
-from sandctl.channel.limits import LimitHit
+from sandctl.channel.limits import KILLED, LimitHit
 from sandctl.channel.plain.processes import PATIENCE, finder
 from sandctl.channel.plain.scripts import COUNT, EXPENDABLE, SHIELD_SELF, parse_counts, unseen
 from sandctl.channel.transport import Command, Transport, whole
@@ -121,7 +121,9 @@ class AsyncProcess(Handle):
         )
         for stream, data in ends.items():
             witness.saw(stream, data)
-        return witness.limits(code or 0, counters)
+        note = self._router.state.notes.disk(self._key)
+        was_ended = code == KILLED and note is not None and note.ended_at >= self.started_at
+        return witness.limits(code or 0, counters, was_ended)
 
     async def _end_of(self, name: str) -> bytes:
         if not await self._read(name, 0, 1):
@@ -214,7 +216,7 @@ async def _start(router: Router, key: SandboxKey, invocation: Invocation) -> Spa
     folder = f"{_FOLDER}/{process_id}"
     async with await router.lease(key) as lease:
         await lease.transport.make_folder(folder)
-        command, text = invocation.command(lease)
+        command, text = invocation.command(lease, await lease.quota())
         if text:
             await lease.transport.write_file(f"{folder}/text", whole(text), 0o600)
         argv, env = unseen(_RUN, [folder, command.cwd, *command.argv])

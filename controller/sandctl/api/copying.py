@@ -35,7 +35,7 @@ _KEPT_COMPLAINT = 64 * 1024
 _IN_USE = rb"we read it$|No such file or directory$|previous errors$"
 
 
-def _on_host(router: Router, path: Path) -> str:
+def on_host(router: Router, path: Path) -> str:
     """The caller's own links are followed, but not one by which a sandbox points out of its folder."""
     if arguments.path_text(path) in ("-", "/dev/stdin", "/dev/stdout"):
         raise InvalidArgument("a copy needs a file or folder; for a pipe, run `cat` in the sandbox")
@@ -54,14 +54,14 @@ def _mounted_folder(path: str, writable: list[str], private: list[str]) -> str:
     return os.path.join(root, *os.path.relpath(path, root).split(os.sep)[:2]) if root in private else root
 
 
-def _host_failure(error: OSError, path: str) -> FileError:
+def host_failure(error: OSError, path: str) -> FileError:
     if isinstance(error, FileError):
         return error
     return file_error(errno.errorcode.get(error.errno or 0, "EIO"), path, error.strerror or "")
 
 
 async def copy_to(router: Router, key: SandboxKey, source: Path, destination: Path) -> None:
-    real, wanted = await router.core.blocking(_on_host, router, source), arguments.path_text(destination)
+    real, wanted = await router.core.blocking(on_host, router, source), arguments.path_text(destination)
     name = os.path.basename(os.path.abspath(source))
     try:
         mode = os.stat(real).st_mode
@@ -80,15 +80,18 @@ async def copy_to(router: Router, key: SandboxKey, source: Path, destination: Pa
                     open(os.open(real, os.O_RDONLY | os.O_NOFOLLOW), "rb") as file,
                     closing(Chunks(file)) as chunks,
                 ):
-                    await lease.transport.write_file(target, chunks, None if found else mode & 0o777)
+                    await lease.write_file(target, chunks, None if found else mode & 0o777)
     except OSError as error:
-        raise _host_failure(error, real) from None
+        raise host_failure(error, real) from None
 
 
 async def _tree_to(router: Router, lease: Lease, folder: str, target: str) -> None:
     await lease.transport.make_folder(target)
     argv, env = lease.transport.unpacker(target, staging := f"{HOME}/.sandctl-{token_hex(8)}")
-    unpacking = Invocation(argv, "/", env, stdin=Chunks(pack(folder)), expendable=False)
+    packed = (
+        quota.metered_here(target, pack(folder)) if (quota := await lease.quota(target)) else pack(folder)
+    )
+    unpacking = Invocation(argv, "/", env, stdin=Chunks(packed), expendable=False)
     try:
         result = await collect(Execution(router, lease.route.key, unpacking, lease), _KEPT_COMPLAINT)
     except BaseException:
@@ -128,7 +131,7 @@ def _tar_failure(path: str, complaint: bytes) -> FileError:
 async def copy_from(
     router: Router, key: SandboxKey, source: Path, destination: Path, max_bytes: int
 ) -> list[str]:
-    target, wanted = await router.core.blocking(_on_host, router, destination), arguments.path_text(source)
+    target, wanted = await router.core.blocking(on_host, router, destination), arguments.path_text(source)
     arguments.size_of(max_bytes, "max_bytes")
     try:
         async with await router.lease(key) as lease:
@@ -137,13 +140,13 @@ async def copy_from(
             if _goes_inside(wanted, os.fspath(destination)) or (not found.is_dir and os.path.isdir(target)):
                 # By the caller's name for it: the sandbox has no say in where it goes.
                 inner = os.path.join(target, posixpath.basename(posixpath.normpath(path)))
-                target = await router.core.blocking(_on_host, router, inner)
+                target = await router.core.blocking(on_host, router, inner)
             if found.is_dir:
                 return await _tree_from(router, lease, path, target, max_bytes)
             chunks = lease.transport.read_file(path, 0, max_bytes + 1)
             await consume(chunks, partial(_file_from, path, target, found.mode, max_bytes))
     except OSError as error:
-        raise _host_failure(error, target) from None
+        raise host_failure(error, target) from None
     return []
 
 

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from secrets import token_hex
+from typing import TYPE_CHECKING
 
 from sandctl.api import arguments
 from sandctl.api.arguments import CommandLine, Data, Path
@@ -17,6 +18,9 @@ from sandctl.channel.shell_text import deliver
 from sandctl.channel.transport import Command, Running, feed
 from sandctl.errors import OutcomeUnknown
 from sandctl_policy.identity import SandboxKey
+
+if TYPE_CHECKING:
+    from sandctl.api.quota import Quota
 
 TIMED_OUT = 124
 _STARVED = {("docker.memory", KILLED), ("docker.memory", 126), ("docker.pidsLimit", 126)}
@@ -60,13 +64,13 @@ class Invocation:
     def entry(self, router: Router, key: SandboxKey) -> Entry:
         return Entry(router, key, self.recorded_as or Subject("command", self.argv), self.env)
 
-    def command(self, lease: Lease) -> tuple[Command, bytes]:
+    def command(self, lease: Lease, quota: "Quota | None") -> tuple[Command, bytes]:
         """And what must be its first input."""
         loopback, has_stdin = lease.route.loopback, self.stdin is not None or self.interactive
         delivery = deliver(self.argv, has_stdin=has_stdin, prefers_bash=self.prefers_bash)
         workdir = lease.route.target.spec.workdir
         command = Command(
-            delivery.argv,
+            quota.confine(delivery.argv) if quota else delivery.argv,
             arguments.inside(self.cwd, workdir),
             {**loopback.env, **(self.env or {}), **delivery.env},
             has_stdin or bool(delivery.preamble),
@@ -104,6 +108,7 @@ class Execution:
         self._router = router
         self._key = key
         self._started = False
+        self._quota: Quota | None = None
         self._closing = asyncio.Lock()
         self._takes_input = asyncio.Event()
         self._input_error: Exception | None = None
@@ -138,7 +143,8 @@ class Execution:
         return self.lease
 
     async def _run(self, lease: Lease) -> None:
-        (command, preamble), transport = self.invocation.command(lease), lease.transport
+        self._quota = await lease.quota() if self.invocation.expendable else None
+        (command, preamble), transport = self.invocation.command(lease, self._quota), lease.transport
         if command.terminal:
             if command.listeners:
                 await (await transport.run(Command(["true"], "/", listeners=command.listeners))).read()
@@ -195,7 +201,9 @@ class Execution:
                 self._witness.saw(*chunk)
                 return chunk
             if not self.closed:
-                self._conclude(self.lease, self._running.exit_code)
+                code = self._running.exit_code
+                over_disk = self._quota is not None and await self._quota.was_hit(code)
+                self._conclude(self.lease, code, over_disk)
         except BaseException as error:
             if self.closed and isinstance(error, OutcomeUnknown):
                 return None
@@ -206,7 +214,7 @@ class Execution:
             await self._router.see_to(self._own_lease.route)
         return None
 
-    def _conclude(self, lease: Lease, code: int) -> None:
+    def _conclude(self, lease: Lease, code: int, over_disk: bool) -> None:
         if self._input_error is not None:
             raise self._input_error
         self.timed_out = self._expiring is not None and code == KILLED
@@ -217,7 +225,9 @@ class Execution:
             and (cause := self._router.cut_off(self._key, lease.route.container_id))
         ):
             raise cause
-        self.limits = self._witness.limits(None if self.timed_out else code, self._running.counters)
+        self.limits = self._witness.limits(
+            None if self.timed_out else code, self._running.counters, over_disk
+        )
         self.exit_code = TIMED_OUT if self.timed_out else code
 
     async def _fail(self, error: BaseException) -> None:

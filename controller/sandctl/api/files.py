@@ -1,12 +1,13 @@
 """One sandbox's file calls, each under a lease."""
 
-from collections.abc import Awaitable, Callable
-from contextlib import aclosing, closing, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager, closing, suppress
 from typing import TypeVar
 
 from sandctl.api import arguments
 from sandctl.api.arguments import Path
 from sandctl.api.chunks import Chunks
+from sandctl.api.lease import Lease
 from sandctl.api.routing import Router
 from sandctl.api.stored import NeedsSandbox, Stored
 from sandctl.api.witness import naming_limits
@@ -52,12 +53,17 @@ class Files:
         self._router = router
         self._key = key
 
-    async def _once(self, path: Path, call: InSandbox[T]) -> T:
+    @asynccontextmanager
+    async def _leased(self, path: Path) -> AsyncIterator[tuple[Lease, str]]:
         text = arguments.path_text(path)
         async with await self._router.lease(self._key) as lease:
             spec = lease.route.target.spec
             with naming_limits(spec, whole := arguments.inside(text, spec.workdir)):
-                return await call(lease.transport, whole)
+                yield lease, whole
+
+    async def _once(self, path: Path, call: InSandbox[T]) -> T:
+        async with self._leased(path) as (lease, whole):
+            return await call(lease.transport, whole)
 
     async def _repeatable(self, path: Path, call: InSandbox[T]) -> T:
         try:
@@ -100,7 +106,8 @@ class Files:
         if arguments.path_text(path).endswith("/"):
             raise file_error("EISDIR", arguments.path_text(path))
         with closing(chunks):
-            await self._once(path, lambda transport, whole: transport.write_file(whole, chunks, mode))
+            async with self._leased(path) as (lease, whole):
+                await lease.write_file(whole, chunks, mode)
 
     async def stat(self, path: Path) -> FileInfo:
         return await self._look(

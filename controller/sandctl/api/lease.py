@@ -1,6 +1,7 @@
 """The way to the container that serves a sandbox, and one call's hold on it."""
 
 import asyncio
+from collections.abc import AsyncIterable
 from dataclasses import dataclass
 from types import TracebackType
 from typing import TYPE_CHECKING, Self
@@ -15,6 +16,7 @@ from sandctl_policy.identity import SandboxKey
 from sandctl_policy.targets import Target
 
 if TYPE_CHECKING:
+    from sandctl.api.quota import Quota
     from sandctl.api.routing import Router
 
 
@@ -43,6 +45,19 @@ class Lease:
         self.lock = lock
         self._router = router
         self._released = False
+
+    async def quota(self, path: str | None = None) -> "Quota | None":
+        """None where the sandbox has no `disk`, or `path` does not count towards it."""
+        if not self.route.target.spec.disk:
+            return None
+        from sandctl.api.quota import Quota
+
+        quota = Quota(self._router, self)
+        return await quota.begin() if path is None or quota.covers(path) else None
+
+    async def write_file(self, path: str, chunks: AsyncIterable[bytes], mode: int | None) -> None:
+        quota = await self.quota(path)
+        await self.transport.write_file(path, quota.metered(path, chunks) if quota else chunks, mode)
 
     def explain(self, error: BaseException | None) -> None:
         """Raises, in place of an error that ended the work, one that says why."""

@@ -8,13 +8,13 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from types import EllipsisType
-from typing import Any, Self, TypeVar, overload
+from typing import IO, Any, Self, TypeVar, overload
 
 from sandctl.api import arguments
 from sandctl.api.calling import BlockingHandle, Handle, blocking, blocking_as, on_core
 from sandctl.api.registering import Registrar
 from sandctl.api.routing import Router
-from sandctl.api.sandbox import AsyncSandbox, Sandbox
+from sandctl.api.sandbox import AsyncSandbox, as_blocking
 from sandctl.errors import InvalidArgument
 from sandctl.planning.listing import SandboxInfo
 from sandctl.service.controller import Controller
@@ -187,6 +187,57 @@ class AsyncSandboxManager(Handle):
         report = await self._controller.recreate(keys, browsers=browser)
         return _public(report)
 
+    @on_core
+    async def remove(
+        self,
+        user: str,
+        chat: str | None = None,
+        *,
+        agent: str | None = None,
+        purge: bool = False,
+        now: bool = False,
+    ) -> builtins.list[str]:
+        """As `Sandbox.remove`, for one of a user's chats or all of them, pruned ones too. It returns their keys.
+
+        With `purge`, nothing that names those chats is left: no file, snapshot or event.
+        """
+        if user is None:
+            raise InvalidSelection("the user is None; pass the id of the user whose sandboxes are to go")
+        await self._targets()
+        controller, selection = self._controller, Selection(agent, None, user, chat)
+        keys = await self._core.blocking(controller.keys_to_remove, selection, purge=purge)
+        return list(map(str, await controller.remove_all(keys, purge=purge, now=now)))
+
+    @on_core
+    async def export(
+        self,
+        file: str | os.PathLike[str] | IO[bytes],
+        user: str | None = None,
+        chat: str | None = None,
+        *,
+        agent: str | None = None,
+        session: str | None = None,
+    ) -> builtins.list[str]:
+        """Writes the private storage of all sandboxes, or of those that match, as a tar. It returns their keys."""
+        from sandctl.api import transferring
+
+        await self._targets()
+        keys = await self._core.blocking(
+            transferring.selected, self._router, Selection(agent, session, user, chat)
+        )
+        await transferring.export(self._router, file, keys)
+        return list(map(str, keys))
+
+    @on_core
+    async def import_(
+        self, file: str | os.PathLike[str] | IO[bytes], *, force: bool = False
+    ) -> builtins.list[str]:
+        """Takes in what `export` wrote, and returns the keys. Only with `force` does it replace files that exist."""
+        from sandctl.api import transferring
+
+        await self._targets()
+        return list(map(str, await transferring.import_(self._router, file, force=force)))
+
     async def close(self) -> None:
         """Ends this manager's running commands. Sandboxes and their background processes stay."""
         await on_own_thread("close", self._close)
@@ -204,10 +255,6 @@ class AsyncSandboxManager(Handle):
         await self.close()
 
 
-def _as_blocking(sandbox: AsyncSandbox) -> Sandbox:
-    return Sandbox(sandbox._router, sandbox._key)
-
-
 class SandboxManager(BlockingHandle[AsyncSandboxManager]):
     """Thread-safe. `config` is a policy file or a mapping; by default the file that the command line
     would find, else a sandbox for every session. `name` stands in for `controller.name`.
@@ -220,13 +267,16 @@ class SandboxManager(BlockingHandle[AsyncSandboxManager]):
         self._controller = self._handle._controller
         self._handle._tools.loop = None  # its caller's loop is blocked in the very calls that use tools
 
-    get_or_create = blocking_as(AsyncSandboxManager.get_or_create, _as_blocking)
-    get = blocking_as(AsyncSandboxManager.get, _as_blocking)
+    get_or_create = blocking_as(AsyncSandboxManager.get_or_create, as_blocking)
+    get = blocking_as(AsyncSandboxManager.get, as_blocking)
     list = blocking(AsyncSandboxManager.list)
     explain = blocking(AsyncSandboxManager.explain)
     plan = blocking(AsyncSandboxManager.plan)
     reconcile = blocking(AsyncSandboxManager.reconcile)
     recreate = blocking(AsyncSandboxManager.recreate)
+    remove = blocking(AsyncSandboxManager.remove)
+    export = blocking(AsyncSandboxManager.export)
+    import_ = blocking(AsyncSandboxManager.import_)
 
     @overload
     def tool(self, function: F, /) -> F: ...

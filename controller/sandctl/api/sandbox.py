@@ -1,7 +1,8 @@
 """The handle that programs hold, in both its forms."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 from sandctl.api import arguments, background, copying
 from sandctl.api.arguments import CommandLine, Data, Path
@@ -18,7 +19,15 @@ from sandctl.api.routing import Router
 from sandctl.api.streaming import AsyncStream, Stream
 from sandctl.channel.entries import FileInfo
 from sandctl.errors import ProcessNotFound
+from sandctl.service.selection import Selection
+from sandctl.service.usage import Usage, usage_of
+from sandctl.trees.results import FileChange, Snapshot
+from sandctl.waiting import on_own_thread
+from sandctl_policy.errors import InvalidSelection
 from sandctl_policy.identity import SandboxKey, container_name
+
+if TYPE_CHECKING:
+    from sandctl.api.snapshotting import Snapshotting
 
 MAX_READ = 256 * 1024 * 1024
 
@@ -154,6 +163,64 @@ class AsyncSandbox(Handle):
         with self._recorded("copy-from", source, destination):
             return await copying.copy_from(self._router, self._key, source, destination, max_bytes)
 
+    def _snapshotting(self) -> "Snapshotting":
+        from sandctl.api.snapshotting import Snapshotting
+
+        return Snapshotting(self._router, self._key)
+
+    @on_core
+    async def snapshot(self, name: str | None = None) -> Snapshot:
+        """Of its workspace and home, as they are. One with a `name` stays, whatever `snapshots.keep` says."""
+        return await self._snapshotting().take(name)
+
+    @on_core
+    async def snapshots(self) -> list[Snapshot]:
+        """Oldest first."""
+        return await self._snapshotting().all()
+
+    @on_core
+    async def remove_snapshot(self, snapshot: Snapshot | str) -> None:
+        await self._snapshotting().remove([snapshot])
+
+    @on_core
+    async def diff(self, a: Snapshot | str, b: Snapshot | str | None = None) -> list[FileChange]:
+        """From one snapshot to another, or to the files as they are. An id or a name serves for a snapshot."""
+        return await self._snapshotting().diff(a, b)
+
+    @on_core
+    async def patch(self, a: Snapshot | str, b: Snapshot | str | None = None) -> bytes:
+        """As `diff`, for the workspace alone, in the form that `git apply` takes."""
+        return await self._snapshotting().patch(a, b)
+
+    @on_core
+    async def restore(self, snapshot: Snapshot | str, paths: Sequence[Path] | None = None) -> Snapshot:
+        """All of it, or only `paths`. It first takes a snapshot of what it replaces, and returns that."""
+        return await self._snapshotting().restore(snapshot, paths)
+
+    @on_core
+    async def fork(
+        self,
+        user: str | None = None,
+        chat: str | None = None,
+        *,
+        session: str | None = None,
+        snapshot: Snapshot | str | None = None,
+    ) -> "AsyncSandbox":
+        """Another of its agent's sandboxes, with a copy of its files or of that snapshot. It starts on first use."""
+        if user is None and chat is None and session is None:
+            raise InvalidSelection("name the fork: a session, or a user and a chat")
+        await self._router.follow_policy()
+        targets = self._controller.state.applied.current().targets
+        key = Selection(self._key.parts.agent, session, user, chat).key(targets)
+        await self._snapshotting().fork(key, snapshot)
+        return AsyncSandbox(self._router, key)
+
+    @on_core
+    async def usage(self) -> Usage:
+        """What it takes up now. It starts no stopped sandbox."""
+        await self._router.follow_policy()
+        return await on_own_thread("usage", partial(usage_of, self._router.context, self._key))
+
     async def forward(self, port: int, *, local_port: int = 0) -> AsyncForward:
         """Brings a port of the sandbox's loopback to the host's. With `local_port` 0, a free one is chosen."""
         return await AsyncForward(self._router, self._key, port, local_port)._opened()
@@ -180,6 +247,10 @@ class AsyncSandbox(Handle):
 
     def __repr__(self) -> str:
         return f"AsyncSandbox({self._key!r})"
+
+
+def as_blocking(sandbox: AsyncSandbox) -> "Sandbox":
+    return Sandbox(sandbox._router, sandbox._key)
 
 
 class Sandbox(BlockingHandle[AsyncSandbox]):
@@ -232,6 +303,14 @@ class Sandbox(BlockingHandle[AsyncSandbox]):
     remove_file = blocking(AsyncSandbox.remove_file)
     copy_to = blocking(AsyncSandbox.copy_to)
     copy_from = blocking(AsyncSandbox.copy_from)
+    snapshot = blocking(AsyncSandbox.snapshot)
+    snapshots = blocking(AsyncSandbox.snapshots)
+    remove_snapshot = blocking(AsyncSandbox.remove_snapshot)
+    diff = blocking(AsyncSandbox.diff)
+    patch = blocking(AsyncSandbox.patch)
+    restore = blocking(AsyncSandbox.restore)
+    fork = blocking_as(AsyncSandbox.fork, as_blocking)
+    usage = blocking(AsyncSandbox.usage)
     forward = blocking_as(AsyncSandbox.forward, Forward)
     browser = blocking_as(AsyncSandbox.browser, Browser)
     start = blocking(AsyncSandbox.start)

@@ -15,6 +15,7 @@ from sandctl.channel.resident.files import record
 from sandctl.errors import FileError, file_error
 from sandctl.planning import labels
 from sandctl.reconcile.context import Context
+from sandctl.reconcile.storage import in_volume
 from sandctl_policy.identity import SandboxKey
 from sandctl_policy.paths import within
 from sandctl_policy.spec import HOME, SOCKETS, ContainerSpec
@@ -36,7 +37,8 @@ class Stored:
         if (
             claim is None
             or claim.missing
-            or context.engine.volumes
+            or claim.awaits
+            or in_volume(context.engine, claim)
             or (key in targets.declared and not even_declared)
             or key.is_browser
             or self.spec.loan

@@ -35,7 +35,7 @@ class Witness:
         self._heads[stream] += data[:room]
         self._tails[stream] = (self._tails[stream] + data[max(room, len(data) - KEPT_END) :])[-KEPT_END:]
 
-    def limits(self, code: int | None, counters: Counters) -> tuple[LimitHit, ...]:
+    def limits(self, code: int | None, counters: Counters, over_disk: bool) -> tuple[LimitHit, ...]:
         """`code` is None where sandctl ended the command."""
         # What a command that succeeds prints is data, such as a log that quotes an error.
         both = code != 0 or any(map(_MERGES_STREAMS.search, self._argv))
@@ -47,6 +47,7 @@ class Witness:
             self._takes_a_kill(counters.get("memory", range(0)), code),
             None if forks is None else bool(forks),
             time.monotonic() - self._began,
+            over_disk,
         )
         return limits_hit(self._spec, evidence)
 

@@ -1,6 +1,7 @@
 """How sandctl's Python gets into a sandbox: a few lines load the rest, which is never installed there."""
 
 import marshal
+from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
 
@@ -24,16 +25,19 @@ def read(size):
     return data
 load(marshal.loads(read(int(read(8))))).main()
 """
-_FROM_ARGUMENTS = "load(zip(sys.argv[3::2], sys.argv[4::2])).main(*sys.argv[1:3])"
+_FROM_ARGUMENTS = """
+start = 2 + int(sys.argv[1])
+load(zip(sys.argv[start::2], sys.argv[start + 1::2])).main(*sys.argv[2:start])
+"""
 # Isolated and with no site, so that no file or variable of the sandbox's can stand in for a module.
 _PYTHON = ("python3", "-I", "-S", "-X", "utf8", "-c")
 ARGV = (*_PYTHON, _LOAD + _FROM_STREAM)
 
 
 @cache
-def _sources(*modules: str) -> list[tuple[str, str]]:
+def _sources(*modules: str, package: str = _RESIDENT) -> list[tuple[str, str]]:
     """Each comes after those that it imports."""
-    places = [("sandctl", "process_name"), *((_RESIDENT, name) for name in modules)]
+    places = [("sandctl", "process_name"), *((package, name) for name in modules)]
     return [(f"{home}.{name}", files(home).joinpath(f"{name}.py").read_text()) for home, name in places]
 
 
@@ -45,7 +49,11 @@ def program() -> bytes:
     return b"%8d" % len(packed) + packed
 
 
+def command(package: str, modules: Sequence[str], *arguments: str) -> list[str]:
+    """One that calls the last module's `main`. Its stdin stays free, since its source goes as arguments."""
+    sources = (part for source in _sources(*modules, package=package) for part in source)
+    return [*_PYTHON, _LOAD + _FROM_ARGUMENTS, str(len(arguments)), *arguments, *sources]
+
+
 def archiver(verb: str, folder: str) -> list[str]:
-    """A command that runs `resident.archives`. Its stdin is for the archive, so its source goes as arguments."""
-    sources = (part for source in _sources("replacement", "archives") for part in source)
-    return [*_PYTHON, _LOAD + _FROM_ARGUMENTS, verb, folder, *sources]
+    return command(_RESIDENT, ("replacement", "archives"), verb, folder)

@@ -41,6 +41,7 @@ _NEEDS_ROOT = re.compile(
     r"are you root|must be (?:run as )?root|requires superuser|\"no new privileges\" flag|sudo: (?:command )?not found",
     re.IGNORECASE,
 )
+_NO_SPACE = "no space left on device"
 _NO_MEMORY = "cannot allocate memory|memoryerror|out of memory|memory exhausted|bad_alloc"
 # By name: what is used up, how programs say so, and the signal that the kernel sends.
 _ULIMITS = {
@@ -73,15 +74,16 @@ class Evidence:
     killed_for_memory: bool = False
     refused_forks: bool | None = None
     seconds: float = 0
+    over_disk: bool = False
 
 
 def limits_hit(spec: ContainerSpec, evidence: Evidence) -> tuple[LimitHit, ...]:
     """No message holds text from the sandbox."""
     checks: tuple[Callable[[ContainerSpec, Evidence], Iterator[LimitHit]], ...]
-    checks = (_memory, _processes, _ulimits, _room, _read_only, _privileges, _network)
+    checks = (_memory, _processes, _ulimits, _disk, _room, _read_only, _privileges, _network)
     if spec.loan:  # OpenClaw tells its agents of their confinement, and results stay as its own backend's
-        checks = (_memory, _processes, _ulimits, _room, _refused_host)
-    if not (evidence.complaints or evidence.exit_code or evidence.killed_for_memory):
+        checks = (_memory, _processes, _ulimits, _disk, _room, _refused_host)
+    if not (evidence.complaints or evidence.exit_code or evidence.killed_for_memory or evidence.over_disk):
         return ()
     return tuple({hit.key: hit for check in checks for hit in check(spec, evidence)}.values())
 
@@ -158,9 +160,27 @@ def _mount_of(spec: ContainerSpec, path: str) -> str:
     return max((folder for folder in mounts if within(path, folder)), key=len, default="/")
 
 
+def _disk(spec: ContainerSpec, evidence: Evidence) -> Iterator[LimitHit]:
+    if not spec.disk:
+        return
+    _, words, number = _ULIMITS["fsize"]
+    is_capped = evidence.exit_code == 128 + (number or 0) or re.search(
+        words, evidence.complaints, re.IGNORECASE
+    )
+    own = (HOME,) if spec.workspace_access == "rw" else (HOME, spec.workdir)
+    # As on a cluster, where it is the volume's size.
+    is_full = any(path is None or _mount_of(spec, path) in own for path in _paths(_NO_SPACE, evidence))
+    if evidence.over_disk or is_full or (is_capped and "fsize" not in spec.ulimits):
+        yield LimitHit(
+            key := "disk",
+            "The sandbox's files have filled its storage, so work that adds to them is ended; "
+            f"delete some, or raise {key} (now {format_size(spec.disk)}).",
+        )
+
+
 def _room(spec: ContainerSpec, evidence: Evidence) -> Iterator[LimitHit]:
     key = "docker.tmpfs"
-    for path in _paths("no space left on device", evidence):
+    for path in _paths(_NO_SPACE, evidence):
         if path and (folder := _mount_of(spec, path)) in _tmpfs(spec):
             yield LimitHit(
                 key,

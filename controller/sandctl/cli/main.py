@@ -20,8 +20,10 @@ from sandctl.cli import (
     rollout,
     see,
     separate,
+    snapshot,
     thin,
     top,
+    transfer,
     use,
 )
 from sandctl.cli.console import say, tell_error
@@ -46,6 +48,7 @@ _PANELS: dict[str, list[Any]] = {
         manage.stop,
         manage.rm,
     ],
+    "Storage": [snapshot.fork, transfer.export, transfer.import_],
     "Other": [manage.down, separate.separate],
 }
 
@@ -98,6 +101,12 @@ def build_app(*only: str) -> typer.Typer:
     for command in (rollout.status, rollout.history, rollout.pause, rollout.resume, rollout.undo):
         rollouts.command(cls=_Command)(command)
     app.add_typer(rollouts, name="rollout", rich_help_panel="Converge")
+    snapshots = typer.Typer(
+        cls=_Group, help="Keep a sandbox's files, compare them, and go back.", no_args_is_help=True
+    )
+    for step in (snapshot.create, snapshot.list_, snapshot.diff, snapshot.restore, snapshot.rm):
+        snapshots.command(step.__name__.rstrip("_"), cls=_Command)(step)
+    app.add_typer(snapshots, name="snapshot", rich_help_panel="Storage")
     backend = typer.Typer(cls=_Group, help="sandctl as OpenClaw's sandbox backend.", no_args_is_help=True)
     for command in (openclaw.install, openclaw.uninstall, openclaw.bridge):
         backend.command(cls=_Command, hidden=command is openclaw.bridge)(command)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from sandctl.engine.protocol import Engine
 
 
-def _report(outcomes: dict[str, str], as_json: bool) -> None:
+def report_outcomes(outcomes: dict[str, str], as_json: bool) -> None:
     if as_json:
         emit({"sandboxes": [{"key": key, "outcome": outcome} for key, outcome in outcomes.items()]})
         return
@@ -45,7 +45,7 @@ def start(
     with open_to_use(context, config) as controller:
         key = Selection(agent, session, user, chat).key(controller.state.applied.current().targets)
         controller.core.run(controller.bring_up(key))
-    _report({key: "running"}, as_json)
+    report_outcomes({key: "running"}, as_json)
 
 
 def stop(
@@ -67,7 +67,7 @@ def stop(
     with open_existing(context, config, writable=True) as controller:
         key = controller.known_key(Selection(agent, session, user, chat))
         stopped = controller.core.run(controller.stop(key, now=now))
-    _report({key: "stopped" if stopped else "deferred"}, as_json)
+    report_outcomes({key: "stopped" if stopped else "deferred"}, as_json)
 
 
 def rm(
@@ -98,11 +98,13 @@ def rm(
                 raise InvalidSelection(
                     f"that session has no storage of its own; to purge all of {keys[0]}, pass --session {keys[0]}"
                 )
-        elif not (keys := controller.known_keys(selection, shelved=purge)):
+        elif not (keys := controller.keys_to_remove(selection, purge=purge)):
             raise SandboxNotFound(f"user {user} has no sandbox")
         confirm(f"Remove {', '.join(keys)}{', and delete the private storage' if purge else ''}?", force)
-        gone = {key: controller.core.run(controller.remove(key, purge=purge, now=now)) for key in keys}
-    _report({key: ("purged" if purge else "removed") if gone[key] else "deferred" for key in keys}, as_json)
+        gone = controller.core.run(controller.remove_all(keys, purge=purge, now=now))
+    report_outcomes(
+        {key: ("purged" if purge else "removed") if gone[key] else "deferred" for key in keys}, as_json
+    )
 
 
 def down(
@@ -144,7 +146,7 @@ def down(
                 controller.reporter.info(
                     "the watcher still runs; a sandbox comes back on `sandctl start` or its next use"
                 )
-    _report(dict.fromkeys(keys, "purged" if purge else "removed"), as_json)
+    report_outcomes(dict.fromkeys(keys, "purged" if purge else "removed"), as_json)
 
 
 def _remove_leftovers(engine: "Engine", instance: str, force: bool, as_json: bool) -> None:
@@ -162,4 +164,4 @@ def _remove_leftovers(engine: "Engine", instance: str, force: bool, as_json: boo
     for container in found:
         engine.remove(container.id)
     engine.release(instance)
-    _report({container.labels[labels.KEY]: "removed" for container in found}, as_json)
+    report_outcomes({container.labels[labels.KEY]: "removed" for container in found}, as_json)

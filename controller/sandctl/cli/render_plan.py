@@ -16,7 +16,7 @@ _MARKS = {
     "prune": ("-", "red"),
 }
 _ACCESS = {"widens": ("widens access", "red"), "revokes": ("revokes access", "yellow"), "same": ("", None)}
-_OUTCOMES = {"done": "green", "draining": "yellow", "waiting": "yellow", "failed": "red"}
+_OUTCOMES = {"done": "green", "draining": "yellow", "waiting": "yellow", "skipped": "cyan", "failed": "red"}
 _PAST = {
     "create": "created",
     "start": "started",
@@ -124,7 +124,7 @@ def _summary(actions: list[dict[str, Any]], unchanged: int | None) -> str:
     counts: Counter[str] = Counter()
     for action in sorted(actions, key=lambda action: list(_MARKS).index(action["action"])):
         outcome = action.get("outcome")
-        done = outcome if outcome in ("failed", "waiting") else _PAST[action["action"]]
+        done = outcome if outcome in ("failed", "waiting", "skipped") else _PAST[action["action"]]
         counts[done if outcome else f"to {action['action']}"] += 1
     if unchanged:
         counts["unchanged"] = unchanged

@@ -14,6 +14,7 @@ from sandctl.cli.rollout import show_holds, show_rollouts
 from sandctl.errors import EngineError
 from sandctl.reconcile.survey import survey_all
 from sandctl.store.disk import MAKE_ROOM, is_full
+from sandctl.text import size_text
 from sandctl_policy.tree import short_path
 from sandctl_policy.units import format_age
 
@@ -60,9 +61,10 @@ def list_(
             else f"No sandboxes, and {NO_POLICY}."
         )
     else:
+        stored = ["DISK", "SNAPSHOTS"] * any(info.disk_limit or info.snapshots for info in found)
         table(
-            ["NAME", "STATE", "IMAGE", "MATCHES", "AGE", "IDLE", "SOCKET", "SESSION OR AGENT"],
-            [_row(info) for info in found],
+            ["NAME", "STATE", "IMAGE", "MATCHES", "AGE", "IDLE", "SOCKET", *stored, "SESSION OR AGENT"],
+            [[*_row(info), *_stored(info)[: len(stored)], (info.key, None)] for info in found],
         )
         _reasons(found)
 
@@ -75,13 +77,24 @@ def _row(info: "SandboxInfo") -> list[tuple[str, str | None]]:
     matches = (
         (f"no: {', '.join(differs)}", "yellow") if differs else ("yes" if info.created_at else "-", None)
     )
-    plain = [(text, None) for text in (age, "busy" if info.busy else idle, info.socket or "-", info.key)]
+    plain = [(text, None) for text in (age, "busy" if info.busy else idle, info.socket or "-")]
     return [(info.name, None), (info.state, _COLOURS.get(info.state)), (info.image, None), matches, *plain]
 
 
+def _stored(info: "SandboxInfo") -> list[tuple[str, str | None]]:
+    used = "-" if info.disk_used is None else size_text(info.disk_used)
+    disk = f"{used} / {size_text(info.disk_limit)}" if info.disk_limit else "-"
+    is_over = info.disk_limit and (info.disk_used or 0) > info.disk_limit
+    return [(disk, "red" if is_over else None), (str(info.snapshots or "-"), None)]
+
+
 def _reasons(found: "list[SandboxInfo]") -> None:
-    if troubled := [info for info in found if info.state in _COLOURS and info.state != "running"]:
+    troubled = [info for info in found if info.state in _COLOURS and info.state != "running"]
+    if troubled or any(info.storage_error for info in found):
         out()
+    for info in found:
+        if info.storage_error:
+            out(styled(f"{info.key}: "), styled(info.storage_error, "yellow"))
     for info in troubled:
         out(
             styled(f"{'the browser of ' if info.is_browser else ''}{info.key} is "),

@@ -1,4 +1,4 @@
-"""Hands `exec`, `list`, `status` and `reconcile` to a watcher's command server, which has everything loaded.
+"""Hands the commands that scripts run most to a watcher's command server, which has everything loaded.
 
 Agents run these for every step, so this imports almost nothing. It only guesses at the instance: the server
 reads the same arguments in full, and declines if the guess is wrong. The command then runs in this process.
@@ -12,7 +12,7 @@ import sys
 
 from sandctl.service import wire
 
-COMMANDS = ("exec", "list", "status", "reconcile")
+COMMANDS = ("exec", "list", "status", "reconcile", "snapshot")
 OWN_FAILURE = 125
 _INTERRUPTED, _NO_READER = 130, 141
 # The watcher starts the server on first need. One that is frozen never does.

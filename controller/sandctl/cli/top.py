@@ -9,6 +9,7 @@ import typer
 from sandctl.cli import options
 from sandctl.cli.console import emit, say, table
 from sandctl.cli.opening import open_existing
+from sandctl.text import size_text
 
 _NEAR_ITS_LIMIT = 0.9
 
@@ -35,7 +36,10 @@ def top(
             if as_json:
                 emit({"sandboxes": rows})
             elif rows:
-                table(["SANDBOX", "CORES", "MEMORY", "PROCESSES", "DISK", "WORK"], list(map(_cells, rows)))
+                table(
+                    ["SANDBOX", "CORES", "MEMORY", "PROCESSES", "DISK", "SNAPSHOTS", "WORK"],
+                    list(map(_cells, rows)),
+                )
             else:
                 say("No sandbox is running.")
             if not (is_live and controller.state.applied.find()):
@@ -51,9 +55,13 @@ def _cells(row: dict[str, Any]) -> list[tuple[str, str | None]]:
     return [
         (row["sessionKey"] + " (browser)" * row["browser"], None),
         _against(row["cpu"], "{:.2f}".format),
-        _against(row["memory"], _size),
+        _against(row["memory"], size_text),
         _against(row["processes"], str),
-        _against(row["disk"], _size),
+        _against(row["disk"], size_text),
+        (
+            f"{kept['count']} in {size_text(kept['size'])}" if (kept := row["snapshots"])["count"] else "-",
+            None,
+        ),
         (", ".join(doing) or "idle", None),
     ]
 
@@ -62,7 +70,3 @@ def _against(figure: dict[str, Any], show: Callable[[Any], str]) -> tuple[str, s
     used, limit = figure["used"], figure["limit"]
     text = ("-" if used is None else show(used)) + (f" / {show(limit)}" if limit else "")
     return text, "red" if used and limit and used >= limit * _NEAR_ITS_LIMIT else None
-
-
-def _size(count: int) -> str:
-    return f"{count / 2**30:.1f}g" if count >= 2**30 else f"{count / 2**20:.0f}m"

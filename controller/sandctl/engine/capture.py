@@ -48,6 +48,7 @@ def capture(
     timeout: float,
     *,
     env: Mapping[str, str] | None = None,
+    cwd: str | None = None,
     tick: Callable[[float], None] = lambda elapsed: None,
     leaves_daemons: bool = False,
 ) -> Captured:
@@ -58,7 +59,7 @@ def capture(
     token = token_hex(12)
     ending = re.compile(rb"%s (\d+)\.\n" % token.encode())
     process = engine.exec(
-        container_id, ["sh", "-c", _TELL_END, token, *argv] if leaves_daemons else argv, env=env
+        container_id, ["sh", "-c", _TELL_END, token, *argv] if leaves_daemons else argv, env=env, cwd=cwd
     )
     started, splitter, tail = time.monotonic(), Splitter(), bytearray()
     with ExitStack() as stack:

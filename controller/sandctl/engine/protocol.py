@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from sandctl.ids import ContainerId
+from sandctl_policy.paths import within
 from sandctl_policy.spec import ContainerSpec, Limits, Mount
 
 Phase = Literal["pending", "current", "old"]
@@ -56,11 +57,16 @@ class Capabilities:
     unenforced: frozenset[str] = frozenset()
     """The keys of the limits that it can't enforce. `to_enforce` says how to get them."""
     to_enforce: str = ""
+    shared: tuple[str, ...] = ("/",)
+    """The folders that it is known to see at the same paths as this process does."""
+
+    def shares(self, path: str) -> bool:
+        return any(within(path, folder) for folder in self.shared)
 
 
 @dataclass(frozen=True)
 class Request:
-    """With a `volume`, each mount's source is a folder in it. It is made where it is missing."""
+    """A mount whose source is a bare name is that folder of the `volume`, which is made where it is missing."""
 
     name: str
     labels: Mapping[str, str]
@@ -171,6 +177,8 @@ class Exec(Protocol):
 
 
 class Volumes(Protocol):
+    """Private storage that the engine keeps itself."""
+
     def exists(self, volume: str) -> bool: ...
 
     def remove(self, volume: str) -> None:
@@ -179,8 +187,11 @@ class Volumes(Protocol):
 
 class Engine(Protocol):
     @property
-    def volumes(self) -> Volumes | None:
-        """Where the engine keeps private storage itself, and mounts none of the host's folders."""
+    def volumes(self) -> Volumes: ...
+
+    @property
+    def mounts_folders(self) -> bool:
+        """Without it, all private storage is in volumes. Unlike `capabilities`, it asks nothing of the engine."""
 
     @property
     def address(self) -> str:

@@ -159,6 +159,23 @@ class Serve(Action):
 
 
 @dataclass(frozen=True, kw_only=True)
+class SnapshotAction(Action):
+    """It bears on no container, so no caller waits for it, and its failure is not the sandbox's."""
+
+    resource = "snapshot"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TakeSnapshot(SnapshotAction):
+    verb = "create"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Expire(SnapshotAction):
+    verb = "prune"
+
+
+@dataclass(frozen=True, kw_only=True)
 class BuildImage(Action):
     """It is carried out for whichever sandbox first needs the image. `key` is one that does."""
 
@@ -231,6 +248,8 @@ class Decision:
     """A rollout waits on how it fares."""
     needs_container: bool = False
     """It can't wait for a change that is held back."""
+    trouble: str = ""
+    """What is wrong with its storage, which only a person can put right."""
 
     @property
     def is_settled(self) -> bool:
@@ -284,6 +303,11 @@ class Plan:
             and not key.is_browser
             and not decision.actions
             and not decision.forget
+        ]
+        notes += [
+            {"key": key, "state": decision.status.state, "reason": decision.trouble}
+            for key, decision in self.decisions.items()
+            if decision.trouble
         ]
         return {
             "actions": [action.to_json() for action in self.actions],

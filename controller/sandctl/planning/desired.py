@@ -69,10 +69,11 @@ class Blueprint:
         )
         # A user whom the policy names stays a stranger to the caller's files, which may be why it was named.
         mapped = can.maps_user and asked.user is None
+        is_apart = can.selinux or not (can.shares_kernel and observed.shares_sockets)
         spec = replace(
             first,
             user=STAND_IN_USER if mapped else first.user,
-            tunnelled=first.tunnelled or (sockets == "auto" and (can.selinux or not can.shares_kernel)),
+            tunnelled=first.tunnelled or (sockets == "auto" and is_apart),
         )
         fields = spec.fields(observed.salt) | ({"docker.user.mapping": "keep-id"} if mapped else {})
         image_id, checked = (

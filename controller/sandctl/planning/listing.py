@@ -34,6 +34,12 @@ class SandboxInfo:
     socket: SocketState | None
     cdp_port: int | None
     novnc_port: int | None
+    disk_used: int | None = None
+    """In bytes, as last counted. Only a sandbox that has a `disk_limit` is."""
+    disk_limit: int | None = None
+    snapshots: int = 0
+    snapshots_size: int = 0
+    storage_error: str | None = None
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -53,6 +59,9 @@ class SandboxInfo:
             "createdAtMs": self.created_at and round(self.created_at * 1000),
             "lastUsedAtMs": self.last_used_at and round(self.last_used_at * 1000),
             "socket": self.socket,
+            "disk": {"used": self.disk_used, "limit": self.disk_limit},
+            "snapshots": {"count": self.snapshots, "size": self.snapshots_size},
+            "storageError": self.storage_error,
             **({"cdpPort": self.cdp_port} if self.cdp_port else {}),
             **({"noVncPort": self.novnc_port} if self.novnc_port else {}),
         }
@@ -77,6 +86,7 @@ def _info(found: ObservedSandbox, decision: Decision) -> SandboxInfo:
         image = blueprint.spec.image if status.image_matches else image
     browser = blueprint.spec.browser if blueprint else None
     created_at = container.created_at if container else None
+    limit = (blueprint and blueprint.spec.disk) or None
     return SandboxInfo(
         key=str(found.key.owner),
         is_browser=found.key.is_browser,
@@ -99,4 +109,9 @@ def _info(found: ObservedSandbox, decision: Decision) -> SandboxInfo:
         socket=min(found.sockets.values(), default=None),
         cdp_port=browser.cdp_port if browser else None,
         novnc_port=browser.no_vnc_port if browser and browser.no_vnc else None,
+        disk_used=found.disk.used if limit and found.disk else None,
+        disk_limit=limit,
+        snapshots=found.snapshots.count,
+        snapshots_size=found.snapshots.size,
+        storage_error=decision.trouble or None,
     )

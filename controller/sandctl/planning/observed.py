@@ -8,6 +8,7 @@ from sandctl.engine.protocol import Capabilities, Container, Details
 from sandctl.ids import StorageId
 from sandctl.store.claims import Shelved
 from sandctl.store.health import Health
+from sandctl.store.notes import NO_SNAPSHOTS, DiskNote, SnapshotNote
 from sandctl.store.records import Record, Retirement
 from sandctl.store.rollouts import Book
 from sandctl_policy.identity import SandboxKey
@@ -49,6 +50,8 @@ class ObservedSandbox:
     root: str | None = None
     """Of a spare: the `workspaceRoot` that it was made under."""
     health: Health | None = None
+    snapshots: SnapshotNote = NO_SNAPSHOTS
+    disk: DiskNote | None = None
 
     @property
     def containers(self) -> tuple[ObservedContainer, ...]:
@@ -89,3 +92,5 @@ class ObservedState:
     book: Book = field(default_factory=Book)
     earlier: Callable[[str], Targets | None] = lambda fingerprint: None
     """A revision's policy."""
+    shares_sockets: bool = True
+    """Whether the engine sees the folder that they are in."""

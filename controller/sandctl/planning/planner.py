@@ -8,6 +8,7 @@ from sandctl.planning.actions import NEVER, Decision, Intent, Plan
 from sandctl.planning.course import FREE, Course, Courses, failure_of
 from sandctl.planning.decide import Decider
 from sandctl.planning.desired import Want, Wants, not_enforced
+from sandctl.planning.keeping import keep_storage
 from sandctl.planning.observed import ObservedSandbox, ObservedState
 from sandctl.planning.spares import as_a_spare, surplus
 from sandctl.store.records import Record
@@ -85,6 +86,7 @@ def _decide(
                 targets, observed, now, found, meanwhile, intent, Course(on_trial=course.on_trial)
             ).decide()
             decision.wake(retry_at if now < retry_at < NEVER else None)
+    keep_storage(decision, found, now)
     return as_a_spare(decision, found) if found.key.is_spare else decision
 
 

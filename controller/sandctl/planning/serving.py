@@ -1,7 +1,7 @@
 """Which container, if any, may take a sandbox's new work."""
 
 from sandctl.engine.protocol import Container
-from sandctl.planning.actions import Action, Decision, Discard, Prune, Recreate, Serve, Update
+from sandctl.planning.actions import Action, Decision, Discard, Prune, Recreate, Serve, SnapshotAction, Update
 from sandctl.planning.observed import ObservedSandbox
 
 
@@ -16,7 +16,7 @@ def fit_to_serve(found: ObservedSandbox, decision: Decision) -> Container | None
 
 def changes_to_come(decision: Decision) -> list[Action]:
     """Those that bear on the container that serves."""
-    return [action for action in decision.actions if not isinstance(action, Discard | Serve)]
+    return [action for action in decision.actions if not isinstance(action, Discard | Serve | SnapshotAction)]
 
 
 def fit_to_give_out(found: ObservedSandbox, decision: Decision) -> Container | None:

@@ -30,6 +30,13 @@ def as_a_spare(decision: Decision, found: ObservedSandbox) -> Decision:
         reason = "the pool is smaller, or maxContainers is reached"
     elif found.current and found.initialised != blueprint.live["docker.initCommand"]:
         reason = "docker.initCommand changed"
+    elif (
+        found.current
+        and found.record
+        and found.record.settings
+        and found.record.had("seed") != blueprint.spec.seed
+    ):
+        reason = "seed changed"
     elif found.current and found.root not in (None, blueprint.target.storage_root):
         reason = "workspaceRoot changed"
     elif outdated := next((action for action in decision.actions if isinstance(action, Recreate)), None):

@@ -1,21 +1,23 @@
 """A container for one short job of sandctl's own, such as deleting files that the caller is not allowed to."""
 
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from sandctl.engine.capture import capture
 from sandctl.engine.protocol import Container, Request
-from sandctl.errors import EngineError, StateError
+from sandctl.errors import EngineError, SandboxFailed, StateError
 from sandctl.planning import labels
 from sandctl.reconcile import probe
 from sandctl.reconcile.context import Context
+from sandctl.reconcile.starting import await_start
 from sandctl_policy.identity import SandboxKey, container_name
 from sandctl_policy.load import load_policy
 from sandctl_policy.spec import ContainerSpec, Limits, Mount
 from sandctl_policy.targets import Targets
 
-_STORAGE = "/storage"
+STORAGE = "/storage"
 _PATIENCE = 1800.0
 _EMPTY = 'cd "$0" && rm -rf -- * .[!.]* ..?*'
 # The folders themselves stay the caller's, who must be able to set their mode.
@@ -31,19 +33,29 @@ def bare_spec(image: str) -> ContainerSpec:
 
 @contextmanager
 def errand(
-    context: Context, key: SandboxKey, spec: ContainerSpec, mounts: Sequence[Mount], *, mapped: bool = False
+    context: Context,
+    key: SandboxKey,
+    spec: ContainerSpec,
+    mounts: Sequence[Mount],
+    *,
+    mapped: bool = False,
+    tick: Callable[[], None] = lambda: None,
 ) -> Iterator[Container]:
     """For the holder of the sandbox's lock. It is a pending container, so one that a crash leaves is discarded."""
     state, engine = context.state, context.engine
     storage_id = state.storage_id(key)
     marks = labels.labels_for(state.instance, storage_id, key, spec.image, {}, [])
-    with probe.naming_unshared(mounts):
+    folders = [mount for mount in mounts if os.path.isabs(mount.source)]
+    volume = None if folders == list(mounts) else storage_id
+    with probe.naming_unshared(folders):
         container = engine.create(
-            Request(container_name(spec.prefix, storage_id), marks, spec, mounts, None, mapped)
+            Request(container_name(spec.prefix, storage_id), marks, spec, mounts, volume, mapped)
         )
     try:
-        with probe.naming_unshared(mounts):
+        with probe.naming_unshared(folders):
             engine.start(container)
+        if engine.capabilities().queues:
+            await_start(context, key, container, lambda _: tick())
         yield container
     finally:
         with suppress(EngineError):
@@ -55,25 +67,38 @@ def empty_storage(context: Context, key: SandboxKey, storage: str) -> None:
     targets = context.state.applied.current().targets
     images = (targets.of_agent(agent).spec.image for agent in targets.policy.agents.values())
     if image := next(filter(context.engine.image_id, dict.fromkeys(images)), None):
-        _as_root(context, key, image, storage, _EMPTY)
+        _in_folder(context, key, image, storage, _EMPTY)
 
 
 def give_storage(context: Context, key: SandboxKey, image: str, storage: str, user: str, caller: str) -> None:
     """`user` and `caller` are as a container knows them."""
-    _as_root(context, key, image, storage, _GIVE, user, caller)
+    _in_folder(context, key, image, storage, _GIVE, user, caller)
 
 
-def _as_root(
+def give_volumes(context: Context, key: SandboxKey, image: str, user: str) -> None:
+    mounts = [Mount(name, f"{STORAGE}/{name}", True) for name in ("home", "workspace")]
+    if not _as_root(
+        context, key, image, mounts, 'chown -hR "$@"', user, *(f"{one.target}/" for one in mounts)
+    ):
+        raise SandboxFailed(
+            f"can't give its volumes to user {user}; the image needs chown, and to know that user"
+        )
+
+
+def _in_folder(
     context: Context, key: SandboxKey, image: str, storage: str, script: str, *arguments: str
 ) -> None:
-    """It sees no other folder, so a link that the sandbox made leads nowhere."""
-    spec = replace(bare_spec(image), user="0:0", cap_drop=())
-    mount = Mount(storage, _STORAGE, True, "z" * context.engine.capabilities().selinux)
-    with errand(context, key, spec, [mount]) as container:
-        done = capture(
-            context.engine, container.id, ["/bin/sh", "-c", script, _STORAGE, *arguments], _PATIENCE
-        )
-    if done.exit_code != 0:
+    mount = Mount(storage, STORAGE, True, "z" * context.engine.capabilities().selinux)
+    if not _as_root(context, key, image, [mount], script, *arguments):
         raise StateError(
             f"can't change the files in {storage}, even through the engine; do it by hand, as root"
         )
+
+
+def _as_root(
+    context: Context, key: SandboxKey, image: str, mounts: Sequence[Mount], script: str, *arguments: str
+) -> bool:
+    """It sees no other folder, so a link that the sandbox made leads nowhere."""
+    with errand(context, key, replace(bare_spec(image), user="0:0", cap_drop=()), mounts) as container:
+        argv = ["/bin/sh", "-c", script, STORAGE, *arguments]
+        return capture(context.engine, container.id, argv, _PATIENCE).exit_code == 0

@@ -6,29 +6,29 @@ from contextlib import suppress
 from dataclasses import replace
 
 from sandctl.engine.protocol import Capabilities
-from sandctl.errors import SandboxFailed, StateError
+from sandctl.errors import SandboxFailed
 from sandctl.gateway.folder import furnish
 from sandctl.planning.desired import Blueprint
 from sandctl.planning.labels import Folder
 from sandctl.reconcile.context import Context
 from sandctl.reconcile.granting import grant
-from sandctl.reconcile.owners import hand_over, ids_of, unwritable_workspace
+from sandctl.reconcile.owners import ids_of, unwritable_workspace
+from sandctl.reconcile.providing import CUT_SHORT, provide
 from sandctl.reconcile.sources import check_sources
-from sandctl.reconcile.storage import locate, place_of, purge, remove_sockets
+from sandctl.reconcile.storage import purge, remove_sockets
 from sandctl.storage.lending import finish_move
-from sandctl.store.disk import private_folder
+from sandctl.store.disk import guarded_folder, private_folder
 from sandctl.store.grants import new_socket_name
-from sandctl.store.records import Record
 from sandctl_policy.identity import SandboxKey
 from sandctl_policy.nesting import holds, nested, pins
 from sandctl_policy.policy import Policy
-from sandctl_policy.spec import HOME, SOCKETS, ContainerSpec, Mount
+from sandctl_policy.spec import SOCKETS, ContainerSpec, Mount
 
 
 def prepare(
     context: Context, policy: Policy, key: SandboxKey, blueprint: Blueprint
 ) -> tuple[list[Mount], list[Folder]]:
-    """Where the engine keeps the storage, the mounts are folders of the sandbox's volume."""
+    """Where the engine keeps the storage, its mounts are folders of the sandbox's volume."""
     state, spec = context.state, blueprint.spec
     lent = (loan := spec.loan) and loan.path
     if loan and (taken := state.claims.find(key)):
@@ -37,49 +37,28 @@ def prepare(
     if key.is_spare:  # what an earlier one's set-up left was made under another policy
         remove_sockets(context, policy, key)
         purge(context, key)
-    state.claims.settle(place_of(context.engine))
-    had_claim = state.claims.exists(key)
-    claim = state.claims.claim(key, blueprint.target.storage_root)
-    if not context.engine.volumes:
-        claim = locate(context, claim)
-    storage, socket_name = claim.storage.path, new_socket_name(claim.storage.id)
+    claim, own = provide(context, policy, key, blueprint)
+    if claim.awaits == "copy":
+        raise SandboxFailed(CUT_SHORT, attempts=1)
+    socket_name = new_socket_name(claim.storage.id)
     grant(state, key, socket_name, blueprint.target, None)  # first, so that no folder is left untracked
     sockets = os.path.join(state.claims.own_part(policy.controller["ipcDir"]), socket_name)
-    private = {_guarded(os.path.dirname(sockets))}
+    private = {guarded_folder(os.path.dirname(sockets))}
     os.chmod(private_folder(sockets), 0o755)
     furnish(sockets, spec.user)
     # Before the container starts, since a setup command may use them.
     context.sockets.serve(key, sockets, needed=bool(spec.setup or spec.init))
-    volumes = context.engine.volumes
-    if not (volumes.exists(claim.storage.id) if volumes else os.path.isdir(storage)):
-        state.claims.set_initialised(key, None)
-        if had_claim and (state.claims.shelved(key) or (state.records.get(key) or Record(key)).first_served):
-            reason = "it was deleted, and not by sandctl"
-            state.events.add(context.clock.now(), "action", key, "create storage", "done", reason=reason)
-            context.reporter.warning("the sandbox's storage is gone, so it starts empty", sandbox=key)
-    own = [
-        Mount("home", HOME, True),
-        *[Mount("workspace", spec.workdir, not loan or loan.writable)]
-        * (spec.workspace_access != "rw" and not lent),
-    ]
-    if volumes:
+    if not context.engine.mounts_folders:
         state.registry.note_mounts(set(), private, policy.files)
         return own, [
             Folder(SOCKETS, sockets, os.path.realpath(sockets), os.stat(sockets).st_ino, True, False)
         ]
 
-    private.add(_guarded(os.path.dirname(storage)))
-    own = [replace(mount, source=os.path.join(private_folder(storage), mount.source)) for mount in own]
-    if loan and key.is_spare:
-        own += [
-            Mount(f"{storage}/workspace/{name}", f"{spec.workdir}/{name}", False) for name in loan.guarded
-        ]
-    for mount in own:
-        private_folder(mount.source)
-    hand_over(context, key, blueprint, [mount.source for mount in own])
+    mounts, own = (own, []) if claim.engine else ([], own)
+    parts = set() if claim.engine else {os.path.realpath(claim.storage.part)}
     own.append(Mount(sockets, SOCKETS, False))
     _check_host_paths(context, key, blueprint)
-    mounts, folders = [], []
+    folders = []
     inner = nested(spec.host_mounts)
     for mount in (*own, *spec.host_mounts, *pins(spec.host_mounts)):
         real = os.path.realpath(mount.source)
@@ -92,18 +71,8 @@ def prepare(
     writable = {os.path.realpath(mount.source) for mount in spec.host_mounts if mount.writable}
     if loan and lent and loan.writable:  # one entry stands for all of OpenClaw's sessions
         writable = writable - {os.path.realpath(lent)} | {os.path.realpath(loan.root)}
-    state.registry.note_mounts(writable | {os.path.realpath(os.path.dirname(storage))}, private, policy.files)
+    state.registry.note_mounts(writable | parts, private | parts, policy.files)
     return [*mounts, *holds(spec.host_mounts)], folders
-
-
-def _guarded(folder: str) -> str:
-    """What lies inside is open to the container's user, so this is what keeps the host's other users out."""
-    found = os.lstat(private_folder(folder))
-    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid():
-        raise StateError(f"{folder} is not a folder of yours; run sandctl as its owner, or move it away")
-    if found.st_mode & 0o077:
-        os.chmod(folder, 0o700)
-    return os.path.realpath(folder)
 
 
 def as_mounted(mount: Mount, spec: ContainerSpec, capabilities: Capabilities) -> Mount:

@@ -56,10 +56,7 @@ class Images:
         audience.set(attempt.audience)
         failure = None
         try:
-            if not self._context.engine.image_id(name):
-                self._build(blueprint) if blueprint.is_built else self._fetch(name, blueprint.spec.platform)
-            if not self._context.engine.image_id(name):
-                raise ImageError(f"the engine does not list {name} after getting it; correct docker.image")
+            self.get(blueprint)
         except Exception as error:
             failure = error
         with self._lock:
@@ -67,6 +64,13 @@ class Images:
             self._failures |= {(key, name): failure for key in attempt.waiting if failure}
         for turn in attempt.waiting.values():
             turn.wake()
+
+    def get(self, blueprint: Blueprint) -> None:
+        """On this thread."""
+        if not self._context.engine.image_id(name := blueprint.spec.image):
+            self._build(blueprint) if blueprint.is_built else self._fetch(name, blueprint.spec.platform)
+        if not self._context.engine.image_id(name):
+            raise ImageError(f"the engine does not list {name} after getting it; correct docker.image")
 
     def close(self) -> None:
         self._closed = True

@@ -7,7 +7,7 @@ from functools import partial
 
 from sandctl.engine.capture import capture
 from sandctl.engine.protocol import Container, Details, Engine, Request
-from sandctl.errors import EngineError, EngineUnavailable, NoRoom, SandboxFailed, SetupFailed
+from sandctl.errors import EngineError, EngineUnavailable, SandboxFailed, SetupFailed
 from sandctl.gateway.loopback import Loopback
 from sandctl.planning import labels, scratch
 from sandctl.planning.desired import Blueprint, not_enforced
@@ -19,6 +19,7 @@ from sandctl.reconcile.granting import grant
 from sandctl.reconcile.obstacles import obstacles
 from sandctl.reconcile.outfitting import command_env, outfit
 from sandctl.reconcile.sources import FileWatch
+from sandctl.reconcile.starting import await_start
 from sandctl.store.applied import Applied
 from sandctl_policy.changes import compare
 from sandctl_policy.identity import SandboxKey, container_name
@@ -28,7 +29,7 @@ from sandctl_policy.units import format_duration
 
 _EXIT_ATTEMPTS = 5
 _EXIT_LAG = 2.0
-_SLOW, _SLOW_START = 1.0, 5.0
+_SLOW = 1.0
 
 
 class Launcher:
@@ -57,7 +58,7 @@ class Launcher:
         marks = labels.labels_for(state.instance, storage_id, key, spec.image, blueprint.fields, mounted)
         content = self._engine.image_content(blueprint.image_id) if blueprint.image_id else None
         marks |= labels.content_label(blueprint.image_id, content) | {labels.TEMPLATE: blueprint.template}
-        volume = storage_id if self._engine.volumes else None
+        volume = storage_id if any(not os.path.isabs(mount.source) for mount in mounts) else None
         sized = scratch.sized(
             spec, blueprint.target.spec.limits.memory, counts_files=self._engine.capabilities().counts_files
         )
@@ -66,14 +67,16 @@ class Launcher:
         request = Request(
             container_name(spec.prefix, storage_id), marks, sized, mounts, volume, blueprint.mapped
         )
-        mounts = [] if volume else mounts
+        mounts = [mount for mount in mounts if os.path.isabs(mount.source)]
         if awaited and blueprint.unenforced and blueprint.subject not in self._context.proven:
             self._context.reporter.warning(not_enforced(blueprint.unenforced, self._engine.capabilities()))
         with probe.naming_unshared(mounts):
             container = self._engine.create(request)
         try:
             # Or an image that was tagged an instant ago would slip past the canaries.
-            if not volume and container.image_id != blueprint.image_id != self._engine.image_id(sized.image):
+            if self._engine.capabilities().holds_images and (
+                container.image_id != blueprint.image_id != self._engine.image_id(sized.image)
+            ):
                 raise Abandoned("its image was replaced meanwhile")
             grant(
                 state,
@@ -86,10 +89,21 @@ class Launcher:
                 self._engine.start(container)
             watch.confirm(container)
             if self._engine.capabilities().queues:
-                self._await_turn(applied, key, blueprint, container, crowded)
+                tick = partial(self._tick, applied, key, blueprint)
+                await_start(self._context, key, container, tick, crowded=crowded)
             if awaited:
                 self._context.connections.open_ahead(container.id)
             self._require_alive(applied.policy, container, blueprint, mounts)
+            if (claim := state.claims.find(key)) and claim.awaits:
+                from sandctl.reconcile.contents.filling import seed
+
+                seed(
+                    self._context,
+                    claim,
+                    blueprint,
+                    container,
+                    partial(self._tick, applied, key, blueprint, float("inf")),
+                )
             if spec.browser or spec.init or spec.setup:
                 self._context.tunnels.open(container)
             if spec.browser:
@@ -119,31 +133,6 @@ class Launcher:
                 self._engine.remove(container.id)
             raise
         return container
-
-    def _await_turn(
-        self, applied: Applied, key: SandboxKey, blueprint: Blueprint, container: Container, crowded: bool
-    ) -> None:
-        clock, subject = self._context.clock, f"starting {key}"
-        began, patience = clock.now(), applied.policy.controller["rollout.startTimeout"]
-        try:
-            while (details := self._engine.inspect(container.id)).status == "starting":
-                waited = clock.now() - began
-                if details.outlook == "no room" and crowded:
-                    raise NoRoom(details.reason)
-                if details.outlook == "hopeless":
-                    raise SandboxFailed(f"the container can't start: {details.reason}")
-                if waited > patience:
-                    late = f"{format_duration(patience)} (controller.rollout.startTimeout)"
-                    raise SandboxFailed(f"the container did not start within {late}: {details.reason}")
-                if waited > _SLOW_START:
-                    self._turn.step_aside()
-                    self._context.reporter.progress(subject, details.reason)
-                self._require_wanted(applied, key, blueprint)
-                clock.sleep(min(0.1 + waited / 20, 1))
-        finally:
-            self._context.reporter.progress(subject, None)
-        if details.status == "stopped" and details.exit_code is None:
-            raise SandboxFailed(f"the container can't start: {details.reason}")
 
     def _tick(self, applied: Applied, key: SandboxKey, blueprint: Blueprint, elapsed: float) -> None:
         if elapsed > _SLOW:

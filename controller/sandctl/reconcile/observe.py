@@ -17,11 +17,12 @@ from sandctl.planning.imaging import image_name, starting_image
 from sandctl.planning.observed import ObservedContainer, ObservedSandbox, ObservedState, SocketState
 from sandctl.reconcile.context import Context
 from sandctl.store.claims import Shelved
+from sandctl.store.notes import NO_SNAPSHOTS
 from sandctl.store.records import Record
 from sandctl_policy.identity import SandboxKey
 from sandctl_policy.policy import Agent
 from sandctl_policy.spec import SOCKETS, STAND_IN_USER
-from sandctl_policy.targets import Targets
+from sandctl_policy.targets import Target, Targets
 
 _Listing = dict[SandboxKey, list[Container]]
 _AT_ONCE, _A_FEW = 4, 8
@@ -77,6 +78,10 @@ class Observer:
         bare = (key for key in keys if not (sandboxes[key].record or sandboxes[key].containers))
         shelved = {key: kept for key in bare if (kept := self._state.claims.shelved(key))}
         return self._with_images(targets, sandboxes, agents.values(), shelved)
+
+    def for_target(self, targets: Targets, target: Target) -> ObservedState:
+        """No sandbox, but all that its blueprint needs."""
+        return self._with_images(targets, {}, (), {}, [target])
 
     def _listing(self, *, stopped: bool = True, storage_id: StorageId | None = None) -> _Listing:
         wanted = {labels.INSTANCE: self._state.instance.id} | (
@@ -143,8 +148,9 @@ class Observer:
         sandboxes: dict[SandboxKey, ObservedSandbox],
         agents: Iterable[Agent],
         shelved: dict[SandboxKey, Shelved],
+        also: Iterable[Target] = (),
     ) -> ObservedState:
-        own = [targets.of_agent(agent) for agent in agents if agent.sandboxed]
+        own = [*(targets.of_agent(agent) for agent in agents if agent.sandboxed), *also]
         lent = (key for key in sandboxes if targets.policy.served and not targets.refusal(key))
         own += map(targets.get, lent)
         specs = [target.spec for target in (*own, *filter(None, (target.browser for target in own)))]
@@ -162,6 +168,10 @@ class Observer:
         if any(spec.check for spec in specs):
             sandboxes = {
                 key: replace(found, health=self._state.healths.of(key)) for key, found in sandboxes.items()
+            }
+        if any(spec.disk for spec in specs):
+            sandboxes = {
+                key: replace(found, disk=self._state.notes.disk(key)) for key, found in sandboxes.items()
             }
         capabilities = self._engine.capabilities()
         users = {
@@ -187,6 +197,7 @@ class Observer:
             pinned,
             self._state.rollouts.read(),
             self._state.rollouts.targets,
+            capabilities.shares(targets.policy.controller["ipcDir"]),
         )
 
     def _shelved(
@@ -252,6 +263,7 @@ class Observer:
             storage_id,
             spent,
             claim.storage.root if claim else None,
+            snapshots=self._state.notes.snapshots(key) if has_storage else NO_SNAPSHOTS,
         )
 
     def _socket_state(self, folder: str) -> SocketState:

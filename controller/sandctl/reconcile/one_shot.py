@@ -9,7 +9,17 @@ from typing import Any
 
 from sandctl.errors import TooManySandboxes
 from sandctl.ids import ContainerId
-from sandctl.planning.actions import NEVER, Action, BuildImage, Decision, Plan, Recreate, Start, Update
+from sandctl.planning.actions import (
+    NEVER,
+    Action,
+    BuildImage,
+    Decision,
+    Plan,
+    Recreate,
+    SnapshotAction,
+    Start,
+    Update,
+)
 from sandctl.planning.serving import awaits_removal
 from sandctl.reconcile.bookkeeper import enrol
 from sandctl.reconcile.context import Context
@@ -191,5 +201,7 @@ def _as_carried_out(action: Action, outcome: Outcome) -> dict[str, Any]:
     if outcome.error and not is_done:
         result = "waiting" if isinstance(outcome.error, TooManySandboxes) else "failed"
         return action.to_json() | {"outcome": result, "error": outcome.message}
+    if isinstance(action, SnapshotAction) and not is_done:
+        return action.to_json() | {"outcome": "skipped"}
     is_draining = isinstance(action, Recreate) and outcome.last and outcome.last.found.old
     return action.to_json() | {"outcome": "draining" if is_draining else "done"}

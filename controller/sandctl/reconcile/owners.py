@@ -40,6 +40,13 @@ def hand_over(context: Context, key: SandboxKey, blueprint: Blueprint, folders: 
         os.chmod(folder, _OPEN_TO_ALL if is_stranger else 0o700)
 
 
+def is_reachable(folder: str) -> bool:
+    """Whether this process can read and write all that the sandbox puts in one of its private folders."""
+    with suppress(OSError):
+        return os.geteuid() == 0 or stat.S_IMODE(os.stat(folder).st_mode) != _OPEN_TO_ALL
+    return True
+
+
 def _chown(folder: str, ids: tuple[int, int]) -> None:
     if ids[0] == (owner := os.stat(folder).st_uid):
         return

@@ -12,6 +12,7 @@ from sandctl.reconcile import storage
 from sandctl.reconcile.audience import audience
 from sandctl.reconcile.context import Context
 from sandctl.reconcile.dispatcher import Dispatcher
+from sandctl.reconcile.forgetting import erase
 from sandctl.reconcile.observe import Observer
 from sandctl.reconcile.revisions import forget_history
 from sandctl.reconcile.steering import steered_survey
@@ -119,16 +120,17 @@ class Requests:
             return await self._dispatcher.ask(key, wish, self._reporter, _has_no_container)
 
         _check_all(await asyncio.gather(*map(take_down, dict.fromkeys([*observed.sandboxes, *claimed]))))
-        await context.core.blocking(self._finish_down, purge)
+        await context.core.blocking(self._finish_down, claimed, purge)
         return [key for key, found in observed.sandboxes.items() if found.containers and not key.is_browser]
 
-    def _finish_down(self, purge: bool) -> None:
+    def _finish_down(self, keys: list[SandboxKey], purge: bool) -> None:
         token = audience.set([self._reporter])
         try:
             if purge:
                 storage.warn_of_strays(self._context)
                 state = self._context.state
                 state.tool_allowlists.keep_only(claim.key for claim in state.claims.all())
+                erase(self._context, [*keys, *state.events.chats()])
             with suppress(StateError):  # on a full disk, which `down` must still clear
                 forget_history(self._context, purge=purge)
             self._context.engine.release(self._context.state.instance.id)

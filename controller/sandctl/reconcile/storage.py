@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from sandctl.engine.protocol import Container, Engine
-from sandctl.errors import SandboxFailed, StateError
+from sandctl.errors import SandboxFailed, StateError, StorageError
 from sandctl.planning import labels
 from sandctl.reconcile import errands
 from sandctl.reconcile.context import Context
@@ -20,10 +20,28 @@ from sandctl_policy.identity import SandboxKey
 from sandctl_policy.paths import within
 from sandctl_policy.policy import Policy
 
+_READERS_PATIENCE = 5.0
+
 
 def place_of(engine: Engine) -> str | None:
     """Where private storage is; None for this machine's own folders."""
-    return engine.address if engine.volumes else None
+    return None if engine.mounts_folders else engine.address
+
+
+def in_volume(engine: Engine, claim: Claim) -> bool:
+    return bool(claim.engine) or not engine.mounts_folders
+
+
+def exists(engine: Engine, claim: Claim) -> bool:
+    """Raises where it may be on another engine, rather than let it be replaced by none."""
+    if not in_volume(engine, claim):
+        return os.path.isdir(claim.storage.path)
+    if (is_here := engine.volumes.exists(claim.storage.id)) or claim.engine in (None, engine.address):
+        return is_here
+    raise SandboxFailed(
+        f"its files are on the engine at {claim.engine}, not {engine.address}; set DOCKER_HOST back, "
+        "or start afresh with `sandctl rm --purge`"
+    )
 
 
 def locate(context: Context, claim: Claim) -> Claim:
@@ -60,17 +78,34 @@ def _holds_files(storage: str) -> bool:
 
 def purge(context: Context, key: SandboxKey) -> None:
     """Deletes the private storage. The claim goes last, so that what could not be deleted is still tracked."""
-    claims = context.state.claims
-    if claim := claims.find(key):
-        claims.set_initialised(key, None)
-        give_back(claim.storage)
-        if volumes := context.engine.volumes:
-            volumes.remove(claim.storage.id)
-        else:
-            _delete_folders(context, claim)
-    drop_allowlist(context, key)
-    claims.drop(key)
-    context.state.scopes.drop(key)
+    claims, lock = context.state.claims, context.state.locks.storage(context.state.file_name(key))
+    if not lock.acquire_within(_READERS_PATIENCE):
+        raise StorageError(
+            f"a snapshot, restore or export of {key} is under way; try again when it has ended"
+        )
+    try:
+        if claim := claims.find(key):
+            claims.set_initialised(key, None)
+            give_back(claim.storage)
+            (_delete_volumes if in_volume(context.engine, claim) else _delete_folders)(context, claim)
+        drop_allowlist(context, key)
+        claims.drop(key)
+        context.state.scopes.drop(key)
+        lock.delete()
+    finally:
+        lock.release()
+
+
+def _delete_volumes(context: Context, claim: Claim) -> None:
+    engine = context.engine
+    if claim.engine not in (None, engine.address) and not engine.volumes.exists(claim.storage.id):
+        context.reporter.warning(
+            "its files are on another engine, so they are not deleted",
+            sandbox=claim.key,
+            engine=claim.engine,
+            fix=f"remove the volumes there whose names start with sandctl-{claim.storage.id}",
+        )
+    engine.volumes.remove(claim.storage.id)
 
 
 def drop_allowlist(context: Context, key: SandboxKey) -> None:

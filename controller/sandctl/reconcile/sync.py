@@ -22,12 +22,14 @@ from sandctl.planning.actions import (
     Purge,
     Recreate,
     Serve,
+    SnapshotAction,
     Update,
 )
 from sandctl.planning.serving import fit_to_serve
 from sandctl.reconcile import bookkeeper, checking, granting, storage
 from sandctl.reconcile.apply import Applier, NeedsReplacing
 from sandctl.reconcile.context import Abandoned, Context, Postponed, Turn
+from sandctl.reconcile.forgetting import unname
 from sandctl.reconcile.images import Images
 from sandctl.reconcile.pool import claim_spare
 from sandctl.reconcile.room import Room
@@ -120,6 +122,12 @@ class Sync:
         context.sockets.keep(key, look.found.sockets)
         if bookkeeper.forget_if_gone(context, look):
             outcome.last = replace(look, found=replace(look.found, record=None))
+        if key.parts.user and any(isinstance(done, Purge) for done in outcome.done):
+            with suppress(StateError):  # whoever asked for it tries again, and says so
+                unname(self._state, key)
+            self._state.events.add(
+                context.clock.now(), "action", "", "prune storage", "done", reason="of a chat"
+            )
 
     def _look(self) -> Look:
         return look_at(
@@ -132,6 +140,10 @@ class Sync:
         for action in look.decision.actions:
             if action.due > self._context.clock.now() or (
                 action.brings_up and lane_of(self._wish) == "upkeep"
+            ):
+                continue
+            if isinstance(action, SnapshotAction) and (
+                self.has_caller() or not isinstance(self._wish, Converge)
             ):
                 continue
             # Nothing is tried twice under one policy, so that no mistake in a plan can make a loop.
@@ -184,6 +196,9 @@ class Sync:
 
     def _apply(self, look: Look, action: Action) -> None:
         context, is_use = self._context, isinstance(self._wish, Use)
+        if isinstance(action, SnapshotAction):
+            self._keep_snapshots(look, action)
+            return
         if isinstance(action, Create | Recreate):
             self._sweep_at = time.monotonic() + _SWEEP_EVERY if action.beside else float("inf")
             if action.blueprint.image_id is None:
@@ -199,6 +214,18 @@ class Sync:
         if look.found.record and look.found.record.failure and action.ends_failure:
             self._state.records.change(self._key, failure=None)
 
+    def _keep_snapshots(self, look: Look, action: SnapshotAction) -> None:
+        from sandctl.reconcile.contents.schedule import keep_snapshots
+
+        def check() -> None:
+            self.check()
+            if self.has_caller() or self._state.applied.current().revision != look.applied.revision:
+                raise Abandoned("neither a caller nor an edit, which may be a revocation, must wait for it")
+
+        self._sweep_at = time.monotonic() + _SWEEP_EVERY if look.found.old else float("inf")
+        if keep_snapshots(self._context, action, check):
+            self._outcome.done.append(action)
+
     def _recover(self, look: Look, action: Action, error: Exception) -> None:
         if isinstance(error, NeedsReplacing):
             self._intent = replace(self._intent, renew=str(error))
@@ -210,7 +237,7 @@ class Sync:
             if isinstance(self._wish, Use) and self._key not in look.applied.targets.declared:
                 self._wish = EVICT
                 bookkeeper.note_hold(self._context, look.found, EVICT)
-        elif not isinstance(action, Discard | Serve):
+        elif not isinstance(action, Discard | Serve | SnapshotAction):
             with suppress(StateError):  # the cause may be a full disk
                 bookkeeper.note_failure(self._context, look, action, error)
             self._intent = replace(self._intent, patient=True)

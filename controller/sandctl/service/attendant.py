@@ -1,4 +1,4 @@
-"""Where no watcher runs, a process looks after the sandboxes that it uses: their sockets, and their work's deadlines."""
+"""Where no watcher runs, a process looks after the sandboxes that it uses: their sockets, disks and deadlines."""
 
 import asyncio
 import itertools
@@ -12,6 +12,7 @@ from sandctl.ids import ContainerId
 from sandctl.planning import labels
 from sandctl.planning.actions import Intent
 from sandctl.reconcile.context import Context
+from sandctl.reconcile.meter import Meter
 from sandctl.reconcile.survey import look_at
 from sandctl.reconcile.wishes import Serving
 from sandctl.service.helping import HelperSwitch
@@ -44,6 +45,7 @@ class Attendant:
         self._state = context.state
         self._leadership = leadership
         self._switch = HelperSwitch(context)
+        self._meter = Meter(context, self.tend)
         self._attended: dict[ContainerId, _Attended] = {}
         self._tending: dict[SandboxKey, asyncio.Task[None]] = {}
         self._task: asyncio.Task[None] | None = None
@@ -57,7 +59,7 @@ class Attendant:
         attended.leases = before.leases if (before := self._attended.get(container.id)) else 0
         self._attended[container.id] = attended
         if not self._is_watched():
-            self._serve(attended)
+            self._serve(container.id, attended)
             if serving.leftovers:
                 self.tend(key)
         if self._task is None or self._task.done():
@@ -100,8 +102,11 @@ class Attendant:
     def _is_watched(self) -> bool:
         return self._context.sockets.watching or self._state.locks.watcher().held_exclusively()
 
-    def _serve(self, attended: _Attended) -> None:
+    def _serve(self, container_id: ContainerId, attended: _Attended) -> None:
         try:
+            self._meter.watch(
+                attended.key, container_id, lambda: container_id in self._attended and not self._is_watched()
+            )
             if attended.folder and attended.is_open():
                 self._context.sockets.hold(attended.key, attended.folder)
         except FileNotFoundError:  # its container has just been removed
@@ -147,7 +152,7 @@ class Attendant:
 
     async def _round(self, *, looks: bool) -> None:
         for container_id, attended in list(self._attended.items()):
-            self._serve(attended)
+            self._serve(container_id, attended)
             if attended.leases or self._state.processes.marked(container_id):
                 self._check(container_id, attended)
             # Nothing local tells of a container that was paused under its work.
@@ -161,6 +166,7 @@ class Attendant:
     async def close(self) -> None:
         """Removes what has drained by now, and leaves the rest to whoever has work in it, or to the helper."""
         keys, tasks = list(self._tending), list(filter(None, (self._task, *self._tending.values())))
+        self._meter.close()
         for task in tasks:
             task.cancel()
         with suppress(SandctlError, OSError):  # the next reconcile finds what is left

@@ -4,6 +4,7 @@ import builtins
 import os
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any, Self
 
 from sandctl import engine as engines
@@ -18,6 +19,7 @@ from sandctl.planning.actions import Intent
 from sandctl.planning.listing import SandboxInfo
 from sandctl.reconcile.audience import Announcer
 from sandctl.reconcile.context import Clock, Context, WallClock
+from sandctl.reconcile.forgetting import erase
 from sandctl.reconcile.observe import Observer
 from sandctl.reconcile.storage import place_of
 from sandctl.reconcile.survey import Survey, look_at, survey_all, survey_some
@@ -35,6 +37,7 @@ from sandctl.service.watcher_status import watcher_status
 from sandctl.storage.moving import follow_move
 from sandctl.store.claims import Claims
 from sandctl.store.state import State
+from sandctl.waiting import on_own_thread
 from sandctl_policy.errors import PolicyError
 from sandctl_policy.identity import SandboxKey
 from sandctl_policy.load import load_policy
@@ -219,12 +222,35 @@ class Controller:
 
     async def remove(self, key: SandboxKey, *, purge: bool = False, now: bool = False) -> bool:
         """As `stop`, but the container goes; with `purge`, its private storage too."""
-        return await self._put_away(key, removes=True, now=now, purge=purge)
+        return (await self.remove_all([key], purge=purge, now=now))[key]
+
+    def keys_to_remove(self, selection: Selection, *, purge: bool) -> builtins.list[SandboxKey]:
+        """Of a user. A purge also reaches chats of which only storage or events are left."""
+        keys, applied = self.known_keys(selection, shelved=purge), self.state.applied.find()
+        if purge and applied:
+            keys += (
+                key.owner for key in self.state.events.chats() if selection.matches(applied.targets, key)
+            )
+        return list(dict.fromkeys(keys))
+
+    async def remove_all(
+        self, keys: Iterable[SandboxKey], *, purge: bool, now: bool
+    ) -> dict[SandboxKey, bool]:
+        gone: dict[SandboxKey, bool] = {}
+        try:
+            for key in keys:
+                gone[key] = await self._put_away(key, removes=True, now=now, purge=purge)
+        finally:
+            if purge:
+                await on_own_thread("purge", partial(erase, self.context, gone))
+        return gone
 
     async def _put_away(self, key: SandboxKey, *, removes: bool, now: bool, purge: bool) -> bool:
         found = (await self.core.blocking(look_at, self.context, key, Intent())).found
         is_declared = key in self.state.applied.current().targets.declared
         if not (found.record or found.containers or is_declared or (purge and found.has_storage)):
+            if purge and await self.core.blocking(self.state.events.has_any, key) and key.parts.user:
+                return True
             raise SandboxNotFound(f"there is no sandbox {key}; `sandctl list` shows those that exist")
         if purge and not now and found.busy:
             raise SandboxBusy(f"{key} has running work; wait for it to end, or end it with --now")

@@ -1,10 +1,13 @@
 """What the watcher last saw of each sandbox: for its log, its metrics, and what it keeps ready."""
 
 from collections.abc import Iterable
+from functools import partial
 
+from sandctl.ids import ContainerId
 from sandctl.planning.actions import Decision, SandboxState
 from sandctl.planning.observed import ObservedSandbox
 from sandctl.reconcile.context import Context
+from sandctl.reconcile.meter import Meter
 from sandctl.reconcile.survey import Survey
 from sandctl.reconcile.wishes import Outcome
 from sandctl_policy.identity import SandboxKey
@@ -14,8 +17,10 @@ _AT_REST = ("stopped", "dormant")
 
 
 class Fleet:
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, meter: Meter) -> None:
         self._context = context
+        self._meter = meter
+        self._metered: dict[SandboxKey, set[ContainerId]] = {}
         self._states: dict[SandboxKey, SandboxState] = {}
         self._live: set[SandboxKey] = set()
         self._actions: dict[SandboxKey, int] = {}
@@ -68,6 +73,7 @@ class Fleet:
         self._states.pop(key, None)
         self._actions.pop(key, None)
         self._live.discard(key)
+        self._metered.pop(key, None)
 
     def _note(self, found: ObservedSandbox, decision: Decision) -> None:
         self._forget(key := found.key)
@@ -80,8 +86,14 @@ class Fleet:
         for seen in (found.current, *found.old):
             if seen and seen.container.status == "running":
                 self._context.tunnels.open_ahead(seen.container)
+                if decision.blueprint and decision.blueprint.spec.disk:
+                    self._metered.setdefault(key, set()).add(seen.container.id)
+                    self._meter.watch(key, seen.container.id, partial(self._is_up, key, seen.container.id))
                 if key.is_spare:
                     self._context.connections.open_ahead(seen.container.id)
+
+    def _is_up(self, key: SandboxKey, container_id: ContainerId) -> bool:
+        return container_id in self._metered.get(key, ())
 
     def expect_change(self) -> None:
         self._has_said_converged = False

@@ -74,6 +74,20 @@ class Metrics:
         )
         self._rollouts = Gauge("sandctl_rollouts", "Unfinished rollouts, by stage.", ["stage"], registry=own)
         self._paused = Gauge("sandctl_rollouts_paused", "1 after `rollout pause`.", registry=own)
+        self._stored = Gauge(
+            "sandctl_storage_bytes",
+            "Held by sandboxes that have a disk limit, and by snapshots.",
+            ["kind"],
+            registry=own,
+        )
+        self._snapshots = Gauge(
+            "sandctl_snapshots", "Snapshots of the sandboxes that are listed.", registry=own
+        )
+        self._storage_errors = Gauge(
+            "sandctl_storage_errors",
+            "Sandboxes that are over disk, or whose last scheduled snapshot failed.",
+            registry=own,
+        )
         self._server = _serve(address, self)
 
     def passed(self, resync: float) -> None:
@@ -99,6 +113,20 @@ class Metrics:
         self._pending.set(self._fleet.pending)
         with suppress(StateError):
             self._count_rollouts()
+            self._count_storage()
+
+    def _count_storage(self) -> None:
+        notes, targets = self._state.notes, self._state.applied.current().targets
+        disk = size = count = errors = 0
+        for key in self._fleet.states():
+            target, kept = None if targets.refusal(key) else targets.get(key), notes.snapshots(key)
+            used = note.used if target and target.spec.disk and (note := notes.disk(key)) else 0
+            disk, size, count = disk + used, size + kept.size, count + kept.count
+            errors += bool(target and (used > target.spec.disk or (target.schedule.every and kept.error)))
+        self._stored.labels("disk").set(disk)
+        self._stored.labels("snapshots").set(size)
+        self._snapshots.set(count)
+        self._storage_errors.set(errors)
 
     def _count_rollouts(self) -> None:
         book = self._state.rollouts.read()

@@ -1,12 +1,11 @@
-"""What each running sandbox uses, beside its limits."""
+"""What sandboxes use, beside their limits."""
 
-import os
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
-from sandctl.engine.protocol import Usage
+from sandctl.engine import protocol
 from sandctl.errors import EngineError, EngineUnavailable
 from sandctl.planning.observed import ObservedSandbox
 from sandctl.reconcile.context import Context
@@ -15,7 +14,36 @@ from sandctl_policy.identity import SandboxKey
 
 _AT_ONCE = 8
 _SAMPLE = 1.0
-_MOST_ENTRIES = 200_000
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Sizes are in bytes. `disk` is of its private workspace and home, and `cpu_seconds` is since it last started.
+
+    None is no limit, or a figure that can't be had, such as the memory of a sandbox that is stopped.
+    """
+
+    disk: int | None
+    disk_limit: int | None
+    snapshots: int
+    snapshots_size: int
+    memory: int | None = None
+    memory_limit: int | None = None
+    cpu_seconds: float | None = None
+    processes: int | None = None
+
+
+def usage_of(context: Context, key: SandboxKey) -> Usage:
+    from sandctl.reconcile.contents.disk import measure
+
+    found = Observer(context, probe=False).some(context.state.applied.current().targets, [key]).sandboxes[key]
+    seen = found.current if found.current and found.current.container.status == "running" else None
+    disk = measure(context, key, seen.container.id if seen else None)
+    stored = disk, _disk_limit(context, key), found.snapshots.count, found.snapshots.size
+    if seen is None or seen.details is None:
+        return Usage(*stored)
+    now = _sample(context, found)[1]
+    return Usage(*stored, now.memory, seen.details.limits.memory or None, now.cpu_seconds, now.processes)
 
 
 def usage_of_all(context: Context) -> list[dict[str, Any]]:
@@ -29,41 +57,40 @@ def usage_of_all(context: Context) -> list[dict[str, Any]]:
     with ThreadPoolExecutor(_AT_ONCE, "sandctl-usage") as pool:
         began = time.monotonic()
         before = list(pool.map(lambda found: _sample(context, found), running))
-        disks = list(pool.map(lambda found: _disk(context, found.key), running))
+        disks = list(pool.map(lambda found: _disk(context, found), running))
         time.sleep(max(began + _SAMPLE - time.monotonic(), 0))
         after = list(pool.map(lambda found: _sample(context, found), running))
     return [_row(context, *parts) for parts in zip(running, before, after, disks, strict=True)]
 
 
-def _sample(context: Context, found: ObservedSandbox) -> tuple[float, Usage]:
+def _sample(context: Context, found: ObservedSandbox) -> tuple[float, protocol.Usage]:
     assert found.current is not None
     try:
         usage = context.engine.usage(found.current.container.id)
     except EngineUnavailable:
         raise
     except EngineError:  # it has just ended, or the engine has no cgroups to count by
-        usage = Usage()
+        usage = protocol.Usage()
     return time.monotonic(), usage
 
 
-def _disk(context: Context, key: SandboxKey) -> int | None:
-    """Of its private storage. None where that is the engine's, or has too many files to count quickly."""
-    if context.engine.volumes or (claim := context.state.claims.find(key)) is None:
-        return None
-    total, entries, folders = 0, 0, [claim.storage.path]
-    while folders and entries <= _MOST_ENTRIES:
-        with suppress(OSError), os.scandir(folders.pop()) as listing:
-            for entry in listing:
-                total, entries = total + entry.stat(follow_symlinks=False).st_blocks * 512, entries + 1
-                folders += [entry.path] if entry.is_dir(follow_symlinks=False) else []
-    return None if folders else total
+def _disk(context: Context, found: ObservedSandbox) -> int | None:
+    from sandctl.reconcile.contents.disk import measure
+
+    assert found.current is not None
+    return measure(context, found.key, found.current.container.id)
+
+
+def _disk_limit(context: Context, key: SandboxKey) -> int | None:
+    targets = context.state.applied.current().targets
+    return None if targets.refusal(key) else targets.get(key).spec.disk or None
 
 
 def _row(
     context: Context,
     found: ObservedSandbox,
-    first: tuple[float, Usage],
-    last: tuple[float, Usage],
+    first: tuple[float, protocol.Usage],
+    last: tuple[float, protocol.Usage],
     disk: int | None,
 ) -> dict[str, Any]:
     assert found.current is not None
@@ -78,7 +105,8 @@ def _row(
         "cpu": {"used": round(cores, 3) if has_cpu else None, "limit": limits.cpus or None},
         "memory": {"used": usage.memory, "limit": limits.memory or None},
         "processes": {"used": usage.processes, "limit": limits.pids or None},
-        "disk": {"used": disk, "limit": None},
+        "disk": {"used": disk, "limit": _disk_limit(context, found.key)},
+        "snapshots": {"count": found.snapshots.count, "size": found.snapshots.size},
         "work": {
             "calls": any(context.state.locks.lease(one).held_shared() for one in containers),
             "background": sum(len(context.state.processes.marked(one)) for one in containers) * found.busy,

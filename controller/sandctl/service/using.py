@@ -8,7 +8,7 @@ from sandctl.engine.capture import capture
 from sandctl.engine.protocol import Container
 from sandctl.errors import ContainerGone, EngineError, EngineUnavailable, StateError
 from sandctl.ids import ContainerId
-from sandctl.planning.actions import Discard, Intent
+from sandctl.planning.actions import Discard, Intent, SnapshotAction
 from sandctl.reconcile import granting, probe
 from sandctl.reconcile.bookkeeper import note_use
 from sandctl.reconcile.context import Context
@@ -46,7 +46,8 @@ class Using:
             return await self._ask(key)
         now = self._context.clock.now()
         is_due = any(
-            action.due <= now and not isinstance(action, Discard) for action in look.decision.actions
+            action.due <= now and not isinstance(action, Discard | SnapshotAction)
+            for action in look.decision.actions
         )
         # With no watcher, a canary's uses are what end its trial.
         is_tried = look.decision.on_trial and not self._state.locks.watcher().held_exclusively()

@@ -15,6 +15,7 @@ from sandctl.planning.actions import Prune, Stop
 from sandctl.reconcile.bookkeeper import enrol
 from sandctl.reconcile.context import Context
 from sandctl.reconcile.dispatcher import Dispatcher
+from sandctl.reconcile.meter import Meter
 from sandctl.reconcile.observe import Observer
 from sandctl.reconcile.queue import WorkQueue
 from sandctl.reconcile.steering import steered_survey
@@ -57,7 +58,8 @@ class Watcher:
         self._end = end
         self._loop = asyncio.get_running_loop()
         self._reloader = Reloader(source, self._state, self._reporter)
-        self._fleet = Fleet(context)
+        self._meter = Meter(context, self.dispatcher.look_again)
+        self._fleet = Fleet(context, self._meter)
         # Two lanes, so that an edit never waits for a slow engine.
         self._chores = WorkQueue[Chore, str](("files", "engine"), lambda lane: 1, self._do)
         self._reloaded: list[asyncio.Future[None]] = []
@@ -304,7 +306,7 @@ class Watcher:
             self._commands.cancel()
         await asyncio.gather(self._chores.drain(_RETRY), syncs_over)
         self._context.sockets.stop_watching()
-        for part in (self._files, self._losses, self._events, self._metrics, self._switch):
+        for part in (self._files, self._losses, self._events, self._metrics, self._switch, self._meter):
             if part:
                 part.close()
         withdraw_status(self._state)

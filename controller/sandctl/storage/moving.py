@@ -65,7 +65,7 @@ def follow_move(state: State, roots: Callable[[], Set[str]]) -> str | None:
         move, wanted = Move(former, state.folder), roots()
         moved_roots = {}
         for claim in state.claims.all() if state.claims.place is None else ():
-            if (found := _followed(claim, move, state.folder, wanted)) != claim:
+            if not claim.engine and (found := _followed(claim, move, state.folder, wanted)) != claim:
                 state.claims.store(found)
                 moved_roots[claim.storage.root] = found.storage.root
         # A policy that can't be read, or whose files are unchanged, leaves this one in force.

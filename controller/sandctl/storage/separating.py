@@ -57,7 +57,7 @@ class Separation:
         return {part for part in parts if not beneath(os.path.realpath(part), os.path.realpath(self._folder))}
 
     def _own_storage(self, claim: Claim) -> Storage | None:
-        """A cluster's volumes are never copied along."""
+        """Volumes are never copied along."""
         root = claim.storage.root
         moved = map(claim.storage.under, filter(None, (self._move.inside(root), *self._move.alongside(root))))
         for guess in (*moved, *self._old.places_for(claim.storage, self._roots)):
@@ -162,4 +162,4 @@ class Separation:
         os.rename(storage.path, renamed.path)
         with suppress(OSError):
             os.rmdir(storage.part)
-        self._old.give(Claim(claim.key, renamed), self._new)
+        self._old.give(replace(claim, storage=renamed, missing=False), self._new)

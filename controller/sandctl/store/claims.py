@@ -6,12 +6,15 @@ import stat
 from collections.abc import Iterator, Set
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from sandctl.errors import StateError
 from sandctl.ids import StorageId
 from sandctl.store.disk import names_in, private_folder, read_json, remove_file, write_bytes, write_json
 from sandctl_policy.identity import SandboxKey, file_name
 from sandctl_policy.paths import within
+
+_OPTIONAL = ("engine", "owner", "awaits")
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,12 @@ class Claim:
     key: SandboxKey
     storage: Storage
     missing: bool = False
+    engine: str | None = None
+    """The address of the Docker or Podman that keeps the storage as volumes, in place of this machine."""
+    owner: str | None = None
+    """The user to whom those volumes were last given."""
+    awaits: Literal["seed", "copy"] | None = None
+    """What must be put in it before it serves: the policy's seed, or the rest of a fork or an import."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +103,7 @@ class Claims:
             part, storage_id = os.path.split(stored["storage"])
             root = os.path.dirname(part)
         storage = Storage(storage_id, os.path.normpath(root), self._instance_id)
-        return Claim(SandboxKey(key), storage, stored.get("missing", False))
+        return Claim(SandboxKey(key), storage, stored.get("missing", False), *map(stored.get, _OPTIONAL))
 
     def _write(self, filed_under: SandboxKey, claim: Claim, *, replace: bool = True) -> None:
         root = claim.storage.root
@@ -105,6 +114,7 @@ class Claims:
             "missing": claim.missing,
             "storage": claim.storage.path,  # only for the first release, whose programs may share the folder
         }
+        content |= {name: value for name in _OPTIONAL if (value := getattr(claim, name))}
         write_json(self._file(filed_under, "claim.json"), content, replace=replace)
 
     def all(self) -> Iterator[Claim]:
@@ -113,8 +123,9 @@ class Claims:
             if (claim := self._read(name)) and self._name(claim.key) == name:
                 yield claim
 
-    def store(self, claim: Claim) -> None:
+    def store(self, claim: Claim) -> Claim:
         self._write(claim.key, claim)
+        return claim
 
     def parts(self) -> set[str]:
         return {claim.storage.part for claim in self.all()}
@@ -193,8 +204,14 @@ class Claims:
             )
         return 0
 
-    def claim(self, key: SandboxKey, root: str) -> Claim:
-        """Storage that exists stays where it is, whatever `root` now says."""
+    def claim(
+        self,
+        key: SandboxKey,
+        root: str,
+        engine: str | None = None,
+        awaits: Literal["seed", "copy"] | None = None,
+    ) -> Claim:
+        """Storage that exists stays as it is and where it is, whatever the rest now says."""
         if found := self.find(key):
             return found
         if self.is_spent(key):
@@ -202,7 +219,7 @@ class Claims:
         private_folder(os.path.join(private_folder(self._folder), self._name(key)))
         with suppress(FileExistsError):
             storage = Storage(StorageId(self._name(key)), root, self._instance_id)
-            self._write(key, Claim(key, storage), replace=False)
+            self._write(key, Claim(key, storage, engine=engine, awaits=awaits), replace=False)
         return self.claim(key, root)
 
     def initialised(self, key: SandboxKey) -> str | None:

@@ -77,6 +77,18 @@ class Database:
         deadline = time.monotonic() + timeout
         return all(b.flush(deadline - time.monotonic()) for b in backlogs() if b.path == self._path)
 
+    def compact(self) -> None:
+        """Rewrites the file and empties its log, since both keep what was deleted until its room is used again."""
+
+        def empty_log(connection: sqlite3.Connection) -> list[Any]:
+            if connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+                raise BlockingIOError
+            headroom.lengthen_log(self._path)
+            return []
+
+        self.run("VACUUM")
+        self._patiently(self._writer, empty_log, PATIENCE)
+
     def close(self) -> None:
         self._backlog.close()
         self._reader.close()

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import stat
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -47,6 +48,16 @@ def private_folder(path: str) -> str:
     with needing_room(path):
         os.makedirs(path, mode=0o700, exist_ok=True)
     return path
+
+
+def guarded_folder(folder: str) -> str:
+    """What lies inside is open to the container's user, so this is what keeps the host's other users out."""
+    found = os.lstat(private_folder(folder))
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid():
+        raise StateError(f"{folder} is not a folder of yours; run sandctl as its owner, or move it away")
+    if found.st_mode & 0o077:
+        os.chmod(folder, 0o700)
+    return os.path.realpath(folder)
 
 
 def write_bytes(

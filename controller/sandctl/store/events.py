@@ -132,6 +132,23 @@ class Events:
         )
         self._database.write_later(_TRIM, {"among": -1, "kept": kept})
 
+    def has_any(self, sandbox: SandboxKey) -> bool:
+        return bool(self._database.run("SELECT 1 FROM events WHERE sandbox = ? LIMIT 1", [sandbox]))
+
+    def chats(self) -> list[SandboxKey]:
+        self._database.flush(FLUSH_SECONDS)
+        rows = self._database.run("SELECT DISTINCT sandbox FROM events WHERE sandbox GLOB '*chat:*'")
+        return [key for (text,) in rows if (key := SandboxKey(text)).parts.user]
+
+    def forget(self, sandbox: SandboxKey, instead: str) -> None:
+        """Its events go, and a rollout's that tell of it say `instead`."""
+        self._database.flush(FLUSH_SECONDS)
+        self._database.run("DELETE FROM events WHERE sandbox = ?", [sandbox])
+        self._database.run(
+            "UPDATE events SET reason = replace(reason, :key, :instead) WHERE kind = 'rollout' AND instr(reason, :key)",
+            {"key": sandbox, "instead": instead},
+        )
+
     def latest(self) -> int:
         self._database.flush(FLUSH_SECONDS)
         return int(self._database.run("SELECT coalesce(max(number), 0) FROM events")[0][0])

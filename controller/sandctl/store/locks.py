@@ -156,6 +156,10 @@ class Locks:
         """Held during a sync. It tells other processes so, and keeps out those of the first release."""
         return self._lock("sandboxes", name)
 
+    def storage(self, name: str) -> Lock:
+        """Held to use a sandbox's snapshots, or to copy or delete its storage. The sandbox's own lock comes first."""
+        return self._lock("storage", name)
+
     def lease(self, container_id: ContainerId) -> Lock:
         """Shared by running work; taken exclusively to stop or remove the container."""
         return self._lock("leases", container_id)

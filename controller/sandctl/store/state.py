@@ -15,6 +15,7 @@ from sandctl.store.health import Healths
 from sandctl.store.home import require_original
 from sandctl.store.instance import Instance
 from sandctl.store.locks import Locks
+from sandctl.store.notes import Notes
 from sandctl.store.processes import Processes
 from sandctl.store.records import Records
 from sandctl.store.registry import Registry
@@ -43,6 +44,7 @@ class State:
         self.applied = AppliedPolicy(folder, self.locks, self.targets_of)
         self.rollouts = Rollouts(folder, self.targets_of)
         self.healths = Healths(folder, self.instance.id)
+        self.notes = Notes(folder, self.instance.id)
         self.claims = Claims(folder, self.instance.id)
         self.processes = Processes(folder, self.instance.id, writable=writable)
         self.grants = Grants(folder, self.instance.id)

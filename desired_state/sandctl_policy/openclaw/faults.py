@@ -17,6 +17,15 @@ def openclaw_faults(policy: Policy) -> Iterator[Fault]:
                 policy.controller.source("backend"),
                 "OpenClaw's workspaces are folders of this machine, which a cluster can't mount; set this to docker",
             )
+        if policy.controller["storage"] == "volume":
+            yield Fault(
+                policy.controller.source("storage"),
+                "OpenClaw's workspaces are folders of this machine, not volumes; set this to auto",
+            )
+        if agent.settings["seed"]:
+            yield Fault(
+                agent.settings.source("seed"), "OpenClaw fills its scopes' workspaces itself; remove this"
+            )
         yield from _bind_faults(agent)
 
 

@@ -187,6 +187,14 @@ def _recipient(value: str) -> str:
     return str(entry)
 
 
+def _ignore(value: str) -> str:
+    from sandctl_policy.snapshots import patterns_for
+
+    text = re.sub(r"^(!?)\./", r"\1/", _text(value))
+    patterns_for("home", [text])
+    return text
+
+
 def _schema(value: dict[str, Any]) -> dict[str, Any]:
     try:
         json.dumps(value, allow_nan=False)
@@ -272,6 +280,7 @@ _FORMS: dict[str, Callable[[Any], Any]] = {
     "duration": parse_duration,
     "egress": lambda value: str(Entry.parse(value)),
     "host": _host,
+    "ignore": _ignore,
     "image": _matching(
         r"([\w.-]+(:\d+)?/)?[a-z0-9][a-z0-9._/-]*(:\w[\w.-]{0,127})?(@sha256:[0-9a-f]{64})?",
         "an image such as example.org/team/agent:1, with its name in lower case",

@@ -172,6 +172,24 @@ SANDBOX = section(
     pool=count(
         "Started spares to keep for new sessions and chats that have a private workspace.", 0, 0, 1000
     ),
+    disk=liftable(quantity("The most that its private workspace and home may hold together.", "memory")),
+    seed=text(
+        "A folder to copy into each new private workspace. It is kept as the snapshot `seed`.", form="path"
+    ),
+    snapshots=section(
+        "Copies of its workspace and home, to go back to.",
+        every=quantity(
+            "How often the watcher takes one, if files have changed; or `never`.", "patience", "never"
+        ),
+        keep=count("How many unnamed ones stay. Default: 20 with `every`, and otherwise all.", most=10_000),
+        exclude=or_single(
+            texts(
+                "What no snapshot holds and no restore touches, as in a `.gitignore`. `~/` starts in the home.",
+                form="ignore",
+            )
+        ),
+        maxSize=quantity("The most that one sandbox's snapshots may take up together.", "memory", "20g"),
+    ),
     docker=DOCKER,
     packages=section(
         "Installed on top of the image, in one that sandctl builds.",
@@ -251,6 +269,12 @@ CONTROLLER = section(
     sockets=choice(
         "How sandboxes reach their sockets. `auto` tunnels where a mount can't work: Docker Desktop, gVisor, Kubernetes.",
         *("auto", "mount", "tunnel"),
+        default="auto",
+    ),
+    storage=choice(
+        "Where new private storage goes: a folder here, or the engine's volume. `auto` takes a volume where the "
+        "engine does not share this machine's files.",
+        *("auto", "bind", "volume"),
         default="auto",
     ),
     metrics=text(

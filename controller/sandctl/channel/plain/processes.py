@@ -16,9 +16,10 @@ PATIENCE = 15.0
 # It keeps its stderr open, since containerd ends an exec's input along with either output.
 # The rule for a tree, and the stopping before killing, are those of `resident.sweep`.
 FUNCTIONS = f"""{SHIELD}
+any=
 marked() {{
   while IFS= read -r line || [ -n "$line" ]; do
-    case $line in *{MARKER}="$2"*) return 0;; esac
+    case $line in *{MARKER}="$2"$any*) return 0;; esac
   done <"$1/environ"
   return 1
 }}
@@ -36,14 +37,43 @@ sweep() {{
       found="$found$pid " grown=1
     done
   done
-  kill -KILL $found
+  finish
 }}
+finish() {{ kill -KILL $found; }}
 exec 3>&2 2>/dev/null
 """
 _FIND = (
     FUNCTIONS
     + 'for each; do for entry in /proc/[0-9]*; do marked "$entry" "$each" && echo "$each" && break; done; done; exit 0'
 )
+# sandctl's own shells are spared, so that each can tell how its command ended. `any` stands for a marker's
+# first digit, since this script's own text is among its variables.
+_END_WRITERS = f"""{FUNCTIONS}
+finish() {{
+  for pid in $found; do read -r name <"/proc/$pid/comm"; [ "$name" = sandctl ] || kill -KILL "$pid"; done
+  kill -CONT $found
+}}
+pick() {{
+  most=$1
+  for entry in /proc/[0-9]*; do
+    pid=${{entry#/proc/}} written=0
+    while read -r name count; do [ "$name" != write_bytes: ] || written=$count; done <"$entry/io"
+    eval "added=\\$((written - \\${{had_$pid:-0}})) had_$pid=\\$written"
+    [ "$added" -gt "$most" ] && marked "$entry" "" || continue
+    rest=${{line#*{MARKER}=}}
+    chosen=${{rest%"${{rest#????????????????}}"}} most=$added
+  done
+}}
+chosen= any=[0-9a-f]
+[ "$1" ] || {{ pick 1048576; sleep 0.03; pick 65536; }}
+[ -z "$chosen" ] || any=
+sweep "$chosen"
+"""
+
+
+def writers_ender(*, everything: bool) -> Program:
+    """A command that ends the tree that writes fastest, or else has written most. Where none stands out, all."""
+    return unseen(_END_WRITERS, ["all" * everything])
 
 
 def finder(markers: Sequence[str]) -> Program:

@@ -5,9 +5,10 @@ import json
 import os
 import re
 import sys
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import datetime
 from functools import cached_property
 from http import HTTPStatus
@@ -15,9 +16,10 @@ from typing import Any
 
 from sandctl.engine.docker import images
 from sandctl.engine.docker.client import READ_TIMEOUT, WRITE_TIMEOUT, Client
-from sandctl.engine.docker.host import Host, dockers_host, podmans_host
+from sandctl.engine.docker.host import Host, dockers_host, podmans_host, shared_folders
 from sandctl.engine.docker.payload import ENDLESS_SWAP, create_payload, limits_payload
 from sandctl.engine.docker.streams import NO_DETACHING, DockerEvents, DockerExec, demultiplex
+from sandctl.engine.docker.volumes import NamedVolumes
 from sandctl.engine.protocol import (
     PLAIN_BUILD,
     Build,
@@ -59,11 +61,13 @@ def _existing(container_id: ContainerId) -> Iterator[str]:
 
 
 class DockerEngine:
-    volumes = None
+    mounts_folders = True
 
     def __init__(self, address: str | None = None, read_timeout: float = READ_TIMEOUT) -> None:
         self._client = Client(address, read_timeout)
         self._contents: dict[str, str] = {}
+        self._mapping = threading.Lock()
+        self.volumes = NamedVolumes(self._client)
 
     @property
     def address(self) -> str:
@@ -93,6 +97,10 @@ class DockerEngine:
     def _limits_swap(self) -> bool:
         return bool(self._client.get("/info").get("SwapLimit"))
 
+    @cached_property
+    def _shared(self) -> tuple[str, ...]:
+        return shared_folders(self._client)
+
     def capabilities(self) -> Capabilities:
         version, host = self._client.version, self._host
         in_a_vm = sys.platform != "linux" or "Desktop" in (version.get("Platform") or {}).get("Name", "")
@@ -108,6 +116,7 @@ class DockerEngine:
             shares_kernel=version.get("KernelVersion") in (None, os.uname().release),
             unenforced=host.unenforced,
             to_enforce=host.to_enforce,
+            shared=self._shared,
         )
 
     def containers(self, labels: Mapping[str, str | None], *, stopped: bool = True) -> list[Container]:
@@ -153,12 +162,14 @@ class DockerEngine:
 
     def create(self, request: Request) -> Container:
         # Docker refuses these itself; Podman would make them.
-        if absent := next(
-            (mount.source for mount in request.mounts if not os.path.exists(mount.source)), None
-        ):
-            raise EngineError(f"can't mount {absent}, which does not exist")
+        for mount in request.mounts:
+            if os.path.isabs(mount.source) and not os.path.exists(mount.source):
+                raise EngineError(f"can't mount {mount.source}, which does not exist")
+        self.volumes.provide(request)
         labels = {**request.labels, _NAME_LABEL: request.name}
-        with images.on_platform(self._client, request.spec.image, request.spec.platform):
+        # Podman 5.4 can crash when it looks up the ids of two such containers at once.
+        turn = self._mapping if request.mapped else nullcontext()
+        with turn, images.on_platform(self._client, request.spec.image, request.spec.platform):
             made = self._client.call(
                 "POST",
                 "/containers/create",

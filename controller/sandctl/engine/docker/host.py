@@ -1,10 +1,12 @@
 """What an engine's machine lets it do, from what the engine says of itself."""
 
 import os
+import re
 from contextlib import suppress
 from dataclasses import dataclass
 
 from sandctl.engine.docker.client import Client
+from sandctl.errors import Refused
 
 _DOCKER_FLAGS = {
     "docker.memory": "MemoryLimit",
@@ -13,6 +15,9 @@ _DOCKER_FLAGS = {
 }
 _CONTROLLERS = {"docker.memory": "memory", "docker.cpus": "cpu", "docker.pidsLimit": "pids"}
 _SELINUX = "/sys/fs/selinux/enforce"
+_MOUNTS = "/proc/self/mountinfo"
+# An engine mounts this file from a folder that is named for the container.
+_OWN_CONTAINER = re.compile(rb"/([0-9a-f]{64})/(?:userdata/)?hostname /etc/hostname ")
 
 
 @dataclass(frozen=True)
@@ -52,3 +57,19 @@ def podmans_host(client: Client) -> Host:
     usable = host.get("cgroupControllers") or () if host["cgroupVersion"] == "v2" else ()
     lacking = (key for key, name in _CONTROLLERS.items() if rootless and name not in usable)
     return Host(rootless, host["security"]["selinuxEnabled"], frozenset(lacking))
+
+
+def shared_folders(client: Client) -> tuple[str, ...]:
+    """None over a network. Where this process runs in one of its containers, those mounted there at their own paths."""
+    if not client.address.startswith("unix://"):
+        return ()
+    with suppress(OSError, Refused), open(_MOUNTS, "rb") as file:
+        if own := _OWN_CONTAINER.search(file.read()):
+            mounts = client.get(f"/containers/{own[1].decode()}/json")["Mounts"]
+            # Docker Desktop puts a prefix on the host's paths.
+            return tuple(
+                one["Destination"]
+                for one in mounts
+                if one["Source"].removeprefix("/host_mnt") == one["Destination"]
+            )
+    return ("/",)

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from sandctl.engine.docker.host import Host
+from sandctl.engine.docker.volumes import volume_name
 from sandctl.engine.protocol import Request
 from sandctl.errors import SandboxFailed
 from sandctl_policy.spec import HOME, SOCKETS, ContainerSpec, Limits, Mount
@@ -61,16 +62,7 @@ def create_payload(request: Request, labels: dict[str, str], *, podman: bool, ho
                 if path not in mounted
             },
             # `Binds` would make a missing source, owned by root; `Mounts` refuses.
-            "Mounts": [
-                {
-                    "Type": "bind",
-                    "Source": mount.source,
-                    "Target": mount.target,
-                    "ReadOnly": not mount.writable,
-                }
-                for mount in request.mounts
-                if not _is_relabelled(mount)
-            ],
+            "Mounts": [_mount(one, request.volume) for one in request.mounts if not _is_relabelled(one)],
             "Binds": [
                 f"{mount.source}:{mount.target}:{'rw' if mount.writable else 'ro'},{mount.relabel}"
                 for mount in filter(_is_relabelled, request.mounts)
@@ -78,6 +70,19 @@ def create_payload(request: Request, labels: dict[str, str], *, podman: bool, ho
             # A sandbox can write to its main process's output, and so to the host's disk.
             "LogConfig": {"Type": "json-file", "Config": {"max-size": "1m"}},
         },
+    }
+
+
+def _mount(mount: Mount, volume: str | None) -> dict[str, Any]:
+    place = {"Target": mount.target, "ReadOnly": not mount.writable}
+    if volume is None or mount.source.startswith("/"):
+        return {"Type": "bind", "Source": mount.source, **place}
+    # Or an empty one would be given the files and the owner of the image's folder, at every start.
+    return {
+        "Type": "volume",
+        "Source": volume_name(volume, mount.source),
+        "VolumeOptions": {"NoCopy": True},
+        **place,
     }
 
 

@@ -41,6 +41,7 @@ _CAPABILITIES = Capabilities(
     restarts=False,
     queues=True,
     holds_images=False,
+    shared=(),
 )
 
 
@@ -82,6 +83,8 @@ done"""
 
 
 class KubernetesEngine:
+    mounts_folders = False
+
     def __init__(self, owner: Owner, settings: Callable[[], ControllerSettings]) -> None:
         """`settings` gives the controller's, as they now are."""
         self._settings = settings

@@ -25,7 +25,7 @@ class Claims:
         """Its claim. One that has a volume keeps its size and class."""
         name, size, kind = (
             f"sandctl-{volume}",
-            settings["kubernetes.storage"],
+            request.spec.disk or settings["kubernetes.storage"],
             settings["kubernetes.storageClass"],
         )
         notes = {_USER: (request.spec.user or "").partition(":")[0], _ASKED: f"{size} {kind or ''}".strip()}

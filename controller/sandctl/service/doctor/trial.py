@@ -62,7 +62,9 @@ def try_sandbox(
     limits = {name: settings.plain(f"docker.{name}") for name in written}
     docker = {name: settings.plain(f"docker.{name}") for name in ("image", "user", "runtime", "platform")}
     docker = limits | {name: value for name, value in docker.items() if value}
-    own = {name: policy.root.at("controller", name) for name in ("backend", "sockets", "kubernetes")}
+    own = {
+        name: policy.root.at("controller", name) for name in ("backend", "sockets", "storage", "kubernetes")
+    }
     # Under the real roots, since those are the paths that the engine must share.
     own |= {"ipcDir": policy.controller["ipcDir"]} if _is_set(policy.controller, "ipcDir") else {}
     root = {"workspaceRoot": settings["workspaceRoot"]} if _is_set(settings, "workspaceRoot") else {}
@@ -96,7 +98,7 @@ def _mounts(
     """Each by itself and read-only, so that all that fail are named, and none is changed."""
     context, tried = trial.context, set()
     snapshot = Observer(controller.context, probe=False).everything(Targets(policy))
-    for target in targets if not context.engine.volumes else ():
+    for target in targets if context.engine.mounts_folders else ():
         if not snapshot.images.get(target.spec.image):
             continue
         blueprint = Blueprint.of(target, snapshot)

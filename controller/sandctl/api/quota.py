@@ -1,0 +1,93 @@
+"""What `disk` means for one call. The meter ends work that runs on; this stops what is too quick for it."""
+
+import time
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Sequence
+from functools import partial
+
+from sandctl.api.lease import Lease
+from sandctl.api.routing import Router
+from sandctl.errors import file_error
+from sandctl.reconcile.contents import disk
+from sandctl.reconcile.contents.layout import Layout
+from sandctl.waiting import on_own_thread
+from sandctl_policy.units import format_size
+
+_BLOCK, _SIGNALLED = 512, 128
+_CONFINE = '{ ulimit -c 0; ulimit -f "$0"; } 2>/dev/null; exec "$@"'
+
+
+class Quota:
+    """For a sandbox that has a limit. It lives on the core's loop."""
+
+    def __init__(self, router: Router, lease: Lease) -> None:
+        self._context, self._route = router.context, lease.route
+        self._key, self._spec = lease.route.key, lease.route.target.spec
+        self._limit = self._spec.disk
+        self._began = time.time()
+        note = self._context.state.notes.disk(self._key)
+        self._used = note.used if note else None
+        self._folder = disk.folder_to_watch(self._context, self._key)
+        self._room = disk.room_left(self._folder) if self._folder else None
+
+    def _count(self) -> None:
+        note = disk.measure_and_note(self._context, self._key, self._route.container_id)
+        self._used = note.used if note else 0
+
+    async def begin(self) -> "Quota":
+        if self._used is None or self._is_over:  # files may have been deleted since
+            await on_own_thread("disk", self._count)
+        return self
+
+    @property
+    def _is_over(self) -> bool:
+        return (self._used or 0) > self._limit
+
+    def confine(self, argv: Sequence[str]) -> Sequence[str]:
+        """No one file may pass the limit, and over it none may grow. The kernel can't do that for one folder alone."""
+        spec = self._spec
+        if not self._is_over and (
+            "fsize" in spec.ulimits or any(mount.writable for mount in spec.host_mounts)
+        ):
+            return argv
+        return ["/bin/sh", "-c", _CONFINE, str(0 if self._is_over else self._limit // _BLOCK), *argv]
+
+    async def was_hit(self, exit_code: int) -> bool:
+        """Once the command has ended."""
+        was_over, note = self._is_over, self._context.state.notes.disk(self._key)
+        if exit_code and (was_over or (note and note.ended_at >= self._began)):
+            return True
+        taken = disk.taken_between(self._room, self._room and disk.room_left(self._folder or ""))
+        # What others delete meanwhile hides what was taken, and the engine's disk gives no sign at all.
+        is_suspect = exit_code > (_SIGNALLED if self._room else 0)
+        if was_over or is_suspect or taken > self._limit - (self._used or 0):
+            await on_own_thread("disk", self._count)
+        return self._is_over and not was_over
+
+    def covers(self, path: str) -> bool:
+        return Layout.of(self._context.state, self._key).is_private(path)
+
+    def _has_room(self, size: int) -> bool:
+        if has_room := (self._used or 0) + size <= self._limit or not size:
+            self._used = (self._used or 0) + size
+        return has_room
+
+    def _find_room(self, path: str, size: int) -> None:
+        self._count()
+        if not self._has_room(size):
+            limit = format_size(self._limit)
+            raise file_error(
+                "EDQUOT", path, f"the sandbox has no room for it; delete files, or raise disk (now {limit})"
+            )
+
+    async def metered(self, path: str, chunks: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
+        async for chunk in chunks:
+            if not self._has_room(len(chunk)):
+                await on_own_thread("disk", partial(self._find_room, path, len(chunk)))
+            yield chunk
+
+    def metered_here(self, path: str, chunks: Iterable[bytes]) -> Iterator[bytes]:
+        """For a thread that may block."""
+        for chunk in chunks:
+            if not self._has_room(len(chunk)):
+                self._find_room(path, len(chunk))
+            yield chunk

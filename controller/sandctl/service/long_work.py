@@ -1,0 +1,38 @@
+"""Work on a sandbox's files, which may take any time: it gets a thread, shows progress, and can be cancelled."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from contextlib import closing, suppress
+from contextvars import copy_context
+from functools import partial
+from typing import TypeVar
+
+from sandctl.errors import ManagerClosed
+from sandctl.reconcile.context import Context
+from sandctl.trees.progress import Progress
+from sandctl.waiting import on_own_thread
+
+T = TypeVar("T")
+
+
+async def long_work(context: Context, subject: str, work: Callable[[Progress], T]) -> T:
+    """A caller that is cancelled waits until the work has let go of what it holds."""
+    cancelled = threading.Event()
+
+    def check() -> None:
+        if cancelled.is_set() or context.closing.is_set():
+            raise ManagerClosed("the manager was closed during the call")
+
+    def run() -> T:
+        with closing(Progress(context.reporter, subject, check)) as progress:
+            return work(progress)
+
+    running = on_own_thread("files", partial(copy_context().run, run))
+    try:
+        return await asyncio.shield(running)
+    except asyncio.CancelledError:
+        cancelled.set()
+        with suppress(Exception):
+            await running
+        raise

@@ -1,0 +1,33 @@
+"""What differs between two listings."""
+
+from collections.abc import Iterator
+
+from sandctl.trees.inside.entries import EXCLUDED, FOLDER, LINK, Entry, Rules
+from sandctl.trees.listing import Listing, Pair, comparable
+
+
+def _essence(entry: Entry | None) -> object:
+    return entry and (entry.kind, entry.mode, entry.content, entry.target if entry.kind == LINK else "")
+
+
+def differing(old: Listing, new: Listing, rules: Rules) -> Iterator[Pair]:
+    """In content, kind or mode. A time alone is no difference."""
+    for one, other in comparable(old, new, rules):
+        entry = one or other
+        if entry and entry.kind != EXCLUDED and "/" in entry.path and _essence(one) != _essence(other):
+            yield one, other
+
+
+def to_report(pairs: Iterator[Pair]) -> Iterator[tuple[str, Entry | None, Entry | None]]:
+    """A folder that came or went is told by what it held, and by itself only where it was empty."""
+    waiting: tuple[str, Entry | None, Entry | None] | None = None
+    for old, new in pairs:
+        entry = old or new
+        assert entry is not None
+        if waiting and not entry.path.startswith(f"{waiting[0]}/"):
+            yield waiting
+        waiting = (entry.path, old, new) if entry.kind == FOLDER and not (old and new) else None
+        if waiting is None:
+            yield entry.path, old, new
+    if waiting:
+        yield waiting
