@@ -1,6 +1,7 @@
 """Text from files, engines and sandboxes, made safe for a terminal."""
 
 import codecs
+import math
 from collections.abc import Mapping
 
 _LONGEST_CUT = 3
@@ -35,4 +36,4 @@ def size_text(count: int) -> str:
     """Roughly, in a policy's units."""
     if count >= 2**30:
         return f"{count / 2**30:.1f}g"
-    return f"{count / 2**20:.0f}m" if count >= 2**20 else f"{count / 2**10:.0f}k"
+    return f"{count / 2**20:.0f}m" if count >= 2**20 else f"{math.ceil(count / 2**10)}k"

@@ -25,7 +25,8 @@ def test_work_that_goes_past_it_is_ended_by_name_and_rm_makes_the_sandbox_usable
 
     def is_usable_after(clean_up):
         assert (box.usage().disk > LIMIT, box.exec("ls >/dev/null").limits) == (True, ())
-        assert keys(box.exec("echo more >more").limits) == ["disk"]
+        assert box.exec("echo small >more").exit_code == 0
+        assert keys(box.exec("head -c 9000000 /dev/zero >more").limits) == ["disk"]
         assert neighbour.exec("head -c 9000000 /dev/zero >file").exit_code == 0
         cleaned, written = box.exec(clean_up), box.exec("echo again >more")
         return (cleaned.exit_code, cleaned.limits, written.exit_code, written.limits) == (0, (), 0, ())

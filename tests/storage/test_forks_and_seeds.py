@@ -1,6 +1,7 @@
 """New storage that starts with files: from the policy's seed, or from another sandbox."""
 
 import errno
+import io
 import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -99,7 +100,7 @@ def test_a_seed_that_is_missing_or_too_large_fails_the_start_and_a_later_one_get
         ({"seed": "typo"}, "no such folder"),
         ({"seed": "template", "disk": "8m"}, r"more than disk \(8m\)"),
     ):
-        (seed / "large").write_bytes(bytes(9 << 20))
+        (seed / "large").write_bytes(b"x" * (9 << 20))
         world.write(**keys)
         world.reconcile()
         with pytest.raises(SandboxFailed, match=said):
@@ -170,7 +171,18 @@ def test_a_fork_that_was_cut_short_does_not_serve_and_can_be_run_again(chat, mon
     with pytest.raises(StorageError, match="make room"):
         chat.box.fork("bob", "1")
     monkeypatch.setattr(writing, "_write", write)
+    assert [info.key for info in chat.manager.list("bob")] == ["chat:main:bob:1"]
+    assert "chat:main:bob:1" not in chat.manager.export(io.BytesIO())
     with pytest.raises(SandboxFailed, match="was cut short; run that again"):
         chat.manager.get_or_create("bob", "1")
     (fork := chat.box.fork("bob", "1")).start()
     assert chat.world.run("cat a b", fork.key) == (0, "ab")
+
+
+def test_holes_and_second_names_do_not_count_against_the_disk_of_a_fork(chat):
+    chat.world.write(disk="20m")
+    (chat.workspace / "file").write_bytes(os.urandom(12 << 20))
+    os.link(chat.workspace / "file", chat.workspace / "same")
+    with open(chat.workspace / "sparse", "wb") as file:
+        file.truncate(100 << 20)
+    assert (chat.folder_of(chat.box.fork("bob", "1").key) / "sparse").stat().st_size == 100 << 20

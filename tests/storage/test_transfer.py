@@ -84,8 +84,9 @@ def test_an_import_writes_nothing_unless_all_of_it_can_be_taken_and_force_keeps_
     assert (chat.manager.list("abe"), file.read_text()) == ([], "since")
     chat.manager.import_(tmp_path / "all.tar", force=True)
     assert file.read_text() == "exported"
-    chat.box.restore(chat.box.snapshots()[-1])
-    assert file.read_text() == "since"
+    chat.box.restore(kept := chat.box.snapshots()[-1])
+    assert (file.read_text(), kept.name.startswith("before-import-")) == ("since", True)
+    assert "end it in .tar or .tar.gz" in chat.world.cli("export", tmp_path / "all.tar.xz", "--all").err
 
 
 def test_an_export_that_fails_leaves_an_earlier_archive_as_it_was(chat, tmp_path):

@@ -1,5 +1,6 @@
 """What `disk` means for one call. The meter ends work that runs on; this stops what is too quick for it."""
 
+import asyncio
 import time
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Sequence
 from functools import partial
@@ -9,10 +10,12 @@ from sandctl.api.routing import Router
 from sandctl.errors import file_error
 from sandctl.reconcile.contents import disk
 from sandctl.reconcile.contents.layout import Layout
+from sandctl.reconcile.meter import SLACK
 from sandctl.waiting import on_own_thread
 from sandctl_policy.units import format_size
 
 _BLOCK, _SIGNALLED = 512, 128
+_TOO_QUICK_TO_FILL, _COUNT_PATIENCE = 0.05, 0.5
 _CONFINE = '{ ulimit -c 0; ulimit -f "$0"; } 2>/dev/null; exec "$@"'
 
 
@@ -43,25 +46,27 @@ class Quota:
         return (self._used or 0) > self._limit
 
     def confine(self, argv: Sequence[str]) -> Sequence[str]:
-        """No one file may pass the limit, and over it none may grow. The kernel can't do that for one folder alone."""
+        """No one file may pass the limit, and over it only small ones can be saved.
+
+        The kernel can't do that for one folder alone, so it is not done where that could cut a file of the host's short.
+        """
         spec = self._spec
-        if not self._is_over and (
-            "fsize" in spec.ulimits or any(mount.writable for mount in spec.host_mounts)
-        ):
+        if "fsize" in spec.ulimits or any(mount.writable for mount in spec.host_mounts):
             return argv
-        return ["/bin/sh", "-c", _CONFINE, str(0 if self._is_over else self._limit // _BLOCK), *argv]
+        return ["/bin/sh", "-c", _CONFINE, str((SLACK if self._is_over else self._limit) // _BLOCK), *argv]
 
     async def was_hit(self, exit_code: int) -> bool:
-        """Once the command has ended."""
-        was_over, note = self._is_over, self._context.state.notes.disk(self._key)
-        if exit_code and (was_over or (note and note.ended_at >= self._began)):
+        """Once the command has ended: whether it was ended for `disk`, or took the sandbox further past it."""
+        had, was_over, note = self._used or 0, self._is_over, self._context.state.notes.disk(self._key)
+        if exit_code and note and note.ended_at >= self._began:
             return True
         taken = disk.taken_between(self._room, self._room and disk.room_left(self._folder or ""))
-        # What others delete meanwhile hides what was taken, and the engine's disk gives no sign at all.
-        is_suspect = exit_code > (_SIGNALLED if self._room else 0)
-        if was_over or is_suspect or taken > self._limit - (self._used or 0):
+        # What others delete meanwhile hides what was taken.
+        if was_over or exit_code > _SIGNALLED or taken > self._limit - had:
             await on_own_thread("disk", self._count)
-        return self._is_over and not was_over
+        elif self._room is None and time.time() > self._began + _TOO_QUICK_TO_FILL:  # a volume gives no sign
+            await asyncio.wait([on_own_thread("disk", self._count)], timeout=_COUNT_PATIENCE)
+        return (self._used or 0) > (had + SLACK if was_over else self._limit)
 
     def covers(self, path: str) -> bool:
         return Layout.of(self._context.state, self._key).is_private(path)

@@ -34,7 +34,11 @@ def _written_whole(path: str) -> Iterator[IO[bytes]]:
     with ExitStack() as stack:
         try:
             if os.path.exists(path) and not os.path.isfile(path):
-                raise InvalidArgument(f"{path} is not a file; name the archive, such as sandboxes.tar")
+                raise InvalidArgument(
+                    f"{path} is not a file; name the archive, such as sandboxes.tar, or `-` for stdout"
+                )
+            if path.endswith((".xz", ".bz2", ".zst", ".zip")):
+                raise InvalidArgument(f"{path} would not be what its name says; end it in .tar or .tar.gz")
             stack.callback(os.close, folder := os.open(os.path.dirname(path), os.O_RDONLY | os.O_DIRECTORY))
             temporary = stack.enter_context(replacing(folder, os.path.basename(path)))
             file = stack.enter_context(new_file(folder, temporary, 0o600))
@@ -54,9 +58,10 @@ def _written_whole(path: str) -> Iterator[IO[bytes]]:
 def selected(router: Router, selection: Selection) -> list[SandboxKey]:
     """Those that have storage, pruned ones too."""
     claims, keys = router.state.claims, router.controller.known_keys(selection, shelved=True)
-    found = [
-        key for key in keys if not key.is_spare and (claim := claims.find(key)) and claim.awaits != "seed"
-    ]
+    found = [key for key in keys if not key.is_spare and (claim := claims.find(key)) and not claim.awaits]
+    for key in keys:
+        if (claim := claims.find(key)) and claim.awaits == "copy":
+            router.context.reporter.warning("left out, since its fork or import was cut short", sandbox=key)
     if not found:
         raise SandboxNotFound("no sandbox that matches has any files; `sandctl list` shows those that exist")
     return found

@@ -1,7 +1,7 @@
 """`sandctl export` and `sandctl import`."""
 
 import sys
-from typing import Annotated
+from typing import IO, Annotated
 
 import typer
 
@@ -11,6 +11,11 @@ from sandctl.cli.opening import open_to_use
 from sandctl_policy.errors import InvalidSelection
 
 _STANDARD = "-"
+
+
+def _standard(descriptor: int, mode: str) -> IO[bytes]:
+    """Python aborts as it exits if a thread is still blocked on one of `sys`'s own."""
+    return open(descriptor, mode, closefd=False)
 
 
 def export(
@@ -44,7 +49,10 @@ def export(
         if selection == Selection() and not everything:
             selection = Selection(session=controller.known_key(selection))
         keys = transferring.selected(router, selection)
-        router.core.run(transferring.export(router, sys.stdout.buffer if file == _STANDARD else file, keys))
+        archive = _standard(1, "wb") if file == _STANDARD else file
+        router.core.run(transferring.export(router, archive, keys))
+        if not isinstance(archive, str):
+            archive.flush()
     if file != _STANDARD:
         report_outcomes(dict.fromkeys(keys, "exported"), as_json)
 
@@ -68,6 +76,6 @@ def import_(
     with open_to_use(context, config) as controller:
         router = Router(controller, via="cli")
         keys = router.core.run(
-            transferring.import_(router, sys.stdin.buffer if file == _STANDARD else file, force=force)
+            transferring.import_(router, _standard(0, "rb") if file == _STANDARD else file, force=force)
         )
     report_outcomes(dict.fromkeys(keys, "imported"), as_json)

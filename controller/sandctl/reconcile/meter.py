@@ -25,7 +25,8 @@ _TICK, _HURRIED_TICK = 0.2, 0.05
 _ROUTINE, _WHILE_BUSY = 10.0, 0.5
 _ROUTINE_REST = 20
 _AT_ONCE = 3
-_SLACK = 1024 * 1024
+SLACK = 1024 * 1024
+"""What a sandbox that is over its limit may still add, so that small files can be saved."""
 _STRIKES_FOR_ALL_WORK, _STRIKES_FOR_CONTAINER, _STRIKES_LAST = 3, 4, 60.0
 
 
@@ -89,7 +90,7 @@ class Meter:
         gauge.taken, gauge.room = gauge.taken + (lost := disk.taken_between(gauge.room, room)), room
         if room:
             is_urgent, rest = (
-                gauge.taken > max(limit - gauge.used, _SLACK),
+                gauge.taken > max(limit - gauge.used, SLACK),
                 gauge.took * (gauge.used <= limit),
             )
         else:
@@ -102,7 +103,7 @@ class Meter:
             counting = on_own_thread("disk", partial(self._count, key, gauge, limit))
             counting.add_done_callback(partial(self._counted, key, gauge))
             self._counting.add(key)
-        return lost > _SLACK
+        return lost > SLACK
 
     def _is_busy(self, gauge: _Gauge) -> bool:
         locks, processes = self._state.locks, self._state.processes
@@ -130,7 +131,7 @@ class Meter:
             return False
         gauge.is_due, gauge.used = gauge.used <= limit < note.used, note.used
         # Being over ends nothing: what took it there may have finished, and what runs now may be making room.
-        if note.least is None or note.used <= note.least + _SLACK:
+        if note.least is None or note.used <= note.least + SLACK:
             return False
         gauge.is_due = True
         return self._end_work(key, containers, note, limit)

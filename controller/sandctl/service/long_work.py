@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import closing
 from contextvars import copy_context
 from functools import partial
 from typing import TypeVar
@@ -14,10 +14,11 @@ from sandctl.trees.progress import Progress
 from sandctl.waiting import on_own_thread
 
 T = TypeVar("T")
+_LETTING_GO = 3.0
 
 
 async def long_work(context: Context, subject: str, work: Callable[[Progress], T]) -> T:
-    """A caller that is cancelled waits until the work has let go of what it holds."""
+    """A caller that is cancelled waits until the work has let go of what it holds, unless that is stuck on a pipe."""
     cancelled = threading.Event()
 
     def check() -> None:
@@ -33,6 +34,6 @@ async def long_work(context: Context, subject: str, work: Callable[[Progress], T
         return await asyncio.shield(running)
     except asyncio.CancelledError:
         cancelled.set()
-        with suppress(Exception):
-            await running
+        running.add_done_callback(lambda _: running.exception())
+        await asyncio.wait([running], timeout=_LETTING_GO)
         raise

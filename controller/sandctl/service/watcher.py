@@ -253,6 +253,8 @@ class Watcher:
         applied = self._state.applied.find()
         if applied and isinstance(wish, Use) and applied.targets.pool_for(key):
             self._add("pool", _REFILL_AFTER)
+            if applied.targets.get(key).schedule.every:  # which a spare did not have
+                self.dispatcher.look_again(key, _PLACES_SETTLE)
         # A place has come free, or a browser must follow its sandbox.
         if (
             self.dispatcher.left_out

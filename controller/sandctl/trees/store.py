@@ -9,14 +9,14 @@ import secrets
 import shutil
 import sqlite3
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 
 import zstandard
 
 from sandctl.errors import SnapshotNotFound, StorageError
 from sandctl.store.disk import private_folder
-from sandctl.trees.inside.entries import Entry
+from sandctl.trees.inside.entries import CHUNK, Entry
 from sandctl.trees.listing import Listing
 from sandctl.trees.results import Snapshot
 from sandctl_policy.units import format_size
@@ -57,6 +57,13 @@ def digest_of(data: bytes) -> str:
 
 def digests_in(joined: str) -> list[str]:
     return [joined[at : at + _DIGEST] for at in range(0, len(joined), _DIGEST)]
+
+
+def footprint(entries: Iterable[Entry]) -> int:
+    """About what they take up on a disk: a file with several names counts once, and a hole not at all."""
+    hole = digest_of(bytes(CHUNK))
+    files = (entry for entry in entries if entry.target in ("", entry.path))
+    return sum(entry.size - CHUNK * digests_in(entry.content).count(hole) for entry in files)
 
 
 def spare_room(folder: str) -> int:

@@ -1,8 +1,9 @@
 """Puts files into a sandbox's private storage: its seed, or another sandbox's files."""
 
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from secrets import token_hex
 
 from sandctl.engine.protocol import Container
 from sandctl.errors import SandboxFailed, StorageError
@@ -12,11 +13,12 @@ from sandctl.reconcile.contents.reach import Access, Files, access
 from sandctl.reconcile.contents.snapshots import Snapshots
 from sandctl.reconcile.context import Context
 from sandctl.store.claims import Claim
-from sandctl.trees.inside.entries import FILE, LINK, Refusal, Rules
+from sandctl.text import size_text
+from sandctl.trees.inside.entries import FILE, LINK, MOST_HOLES, Refusal, Rules
 from sandctl.trees.listing import Listing
 from sandctl.trees.progress import Progress
 from sandctl.trees.restoring import Restoration
-from sandctl.trees.store import Store, scratch_store
+from sandctl.trees.store import Damaged, Store, footprint, scratch_store
 from sandctl.trees.taking import scanned, with_contents
 from sandctl.trees.tree import NO_RULES, WORKSPACE, HostTree, Tree
 from sandctl_policy.identity import SandboxKey
@@ -37,10 +39,12 @@ class Copy:
     seed: "Copy | None" = None
 
 
-def _require_fit(layout: Layout, listing: Listing) -> None:
-    if (disk := layout.target.spec.disk) and listing.size > disk:
+def _require_fit(layout: Layout, listing: Listing, *, is_read: bool = True) -> None:
+    """Until they are read, any of their size may be holes."""
+    disk = layout.target.spec.disk
+    if disk and listing.size > disk and (size := footprint(listing) - MOST_HOLES * (not is_read)) > disk:
         raise Refusal(
-            f"the files come to {listing.size >> 20:,} MiB, which is more than disk ({format_size(disk)}); raise that"
+            f"the files come to {size_text(size)}, which is more than disk ({format_size(disk)}); raise that"
         )
     if layout.project and any(entry.path.startswith(f"{WORKSPACE}/") for entry in listing):
         raise Refusal(
@@ -50,8 +54,9 @@ def _require_fit(layout: Layout, listing: Listing) -> None:
 
 
 def _staged(tree: Tree, rules: Rules, store: Store, fits: Layout, progress: Progress) -> Listing:
-    _require_fit(fits, found := scanned(tree, rules, progress))
-    return with_contents(tree, found, Listing([], 0), store.put, progress)
+    _require_fit(fits, found := scanned(tree, rules, progress), is_read=False)
+    _require_fit(fits, listing := with_contents(tree, found, Listing([], 0), store.put, progress))
+    return listing
 
 
 def _pour(files: Files, copy: Copy, progress: Progress) -> None:
@@ -125,13 +130,22 @@ def fill(opened: Access, copy: Copy, how: str, fix: str | None) -> None:
         if fix:
             raise _in_the_way(fix)
         snapshots.open_to_add()
-        snapshots.take_from(files, opened.layout.whole, None, f"before the {how}")
+        # Named, since `snapshots.keep` must not remove the only copy.
+        name = f"before-{how}-{token_hex(3)}"
+        snapshots.take_from(files, opened.layout.whole, name, f"before the {how}")
+        context.reporter.warning(
+            "its files are being replaced; a snapshot keeps them", sandbox=key, snapshot=name
+        )
     elif not files.claim.awaits:
         files = replace(files, claim=state.claims.store(replace(files.claim, awaits="copy")))
+    if key not in state.applied.current().targets.declared and state.records.get(key) is None:
+        # So that it is listed, and a watcher leaves it stopped until its first use.
+        state.records.add(key, claimed=True)
+        state.records.change(key, hold="stopped", first_served=context.clock.now())
     state.tool_allowlists.restore(key, copy.tools)
     _pour(files, copy, progress)
     if copy.seed:
-        with (store := snapshots.open_to_add()).changing():
+        with suppress(Damaged), (store := snapshots.open_to_add()).changing():
             for data in (data for entry in copy.seed.listing for data in copy.seed.store.chunks(entry)):
                 store.put(data)
                 progress.tick(0, len(data))
@@ -139,10 +153,6 @@ def fill(opened: Access, copy: Copy, how: str, fix: str | None) -> None:
         snapshots.note(looked=False)
     init = target.live_fields(state.instance.salt)["docker.initCommand"]
     state.claims.set_initialised(key, init if copy.initialised else None)
-    if key not in state.applied.current().targets.declared and state.records.get(key) is None:
-        # So that it is listed, and a watcher leaves it stopped until its first use.
-        state.records.add(key, claimed=True)
-        state.records.change(key, hold="stopped", first_served=context.clock.now())
     state.claims.store(replace(files.claim, awaits=None))
     state.records.change(key, failure=None)
     snapshots.record(how, "asked for")
@@ -158,7 +168,9 @@ def fork(
         "choose another, or remove it with `sandctl rm --purge`",
     )
     if key == source:
-        raise StorageError(f"can't fork {source} to itself; name another session, or a user and a chat")
+        raise StorageError(
+            f"can't fork {source} to itself; name a user and a chat, or under `scope: session` another session"
+        )
     with access(context, key, progress, doing) as opened:
         require_fillable(context, key)
         require_room(opened, Listing([], 0), fix)
@@ -170,7 +182,11 @@ def fork(
         else:
             found = snapshots.store.find(wanted)
             copy = Copy(snapshots.store.listing(found), snapshots.store, initialised and found.name != SEED)
-        seeds = (one for one in snapshots.store.snapshots() if one.name == SEED)
-        first = next((Copy(snapshots.store.listing(one), snapshots.store) for one in seeds), None)
+            if origin.layout.target.settings["snapshots.exclude"]:
+                context.reporter.warning("what snapshots.exclude names is not in the fork", sandbox=key)
+        first = None
+        with suppress(Damaged):  # the fork is whole without it
+            seeds = (one for one in snapshots.store.snapshots() if one.name == SEED)
+            first = next((Copy(snapshots.store.listing(one), snapshots.store) for one in seeds), None)
         with access(context, key, progress, doing) as opened:
             fill(opened, replace(copy, tools=state.tool_allowlists.of(source), seed=first), "fork", fix)

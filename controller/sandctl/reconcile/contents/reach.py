@@ -29,7 +29,7 @@ from sandctl.trees.progress import Progress
 from sandctl.trees.remote import ContainerTree
 from sandctl.trees.tree import HOME_ROOT, WORKSPACE, HostTree, Tree
 from sandctl_policy.identity import SandboxKey
-from sandctl_policy.spec import Mount
+from sandctl_policy.spec import HOME, Mount
 
 Purpose = Literal["read", "write", "fill"]
 """To `fill` it is to write storage that may not exist yet."""
@@ -122,12 +122,19 @@ class Access:
         self.lock()
         claim = self._provided() if purpose == "fill" and container is None else self._existing(purpose)
         names = self.layout.private if private else list(self.layout.inside)
+        on_host = self.layout.on_host(self._state, claim, names)
+        for name, way in on_host.items():
+            is_here = not storage.in_volume(self.context.engine, claim) or (
+                name == WORKSPACE and self.layout.borrowed
+            )
+            # Or it would pass for one in which nothing has changed.
+            if is_here and not private and not os.path.isdir(folder := os.path.join(*way)):
+                raise Refusal(f"its {name}, {folder}, is gone; make that folder again, and try again")
         if is_near(self.context, claim):
-            return Files(claim, self.layout, HostTree(self.layout.on_host(self._state, claim, names)))
+            return Files(claim, self.layout, HostTree(on_host))
         if container:
-            if not through:
-                self._require_as_declared(container)
-            roots = {name: [self.layout.inside[name]] for name in names}
+            inside = self.layout.inside if through else self._folders_in(container)
+            roots = {name: [inside[name]] for name in names if name in inside}
         else:
             container, roots = (
                 self._errand(claim, names),
@@ -168,12 +175,17 @@ class Access:
             raise Refusal("it has no files yet; `sandctl start` makes them")
         return claim
 
-    def _require_as_declared(self, container: Container) -> None:
+    def _folders_in(self, container: Container) -> dict[str, str]:
         had, wanted = labels.fields_of(container.labels), self.layout.target.spec.fields("")
+        if self._state.applied.current().targets.refusal(self.key):  # then only the container can tell
+            is_private = had["workspaceAccess"] != "rw"
+            return {HOME_ROOT: HOME} | ({WORKSPACE: had["docker.workdir"]} if is_private else {})
         if any(had.get(name) != wanted.get(name) for name in _PLACES_FILES):
             raise Refusal(
                 "its container's mounts are not yet the policy's; run `sandctl reconcile`, and try again"
             )
+
+        return self.layout.inside
 
     def _clear_leftovers(self) -> None:
         """Such as an errand whose process was killed."""

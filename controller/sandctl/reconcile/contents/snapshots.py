@@ -1,7 +1,7 @@
 """Takes a sandbox's snapshots, compares them, and goes back to one."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -16,7 +16,7 @@ from sandctl.trees.listing import Listing
 from sandctl.trees.patch import patch
 from sandctl.trees.restoring import Restoration
 from sandctl.trees.results import FileChange, Snapshot
-from sandctl.trees.store import Damaged, Store, digest_of, digests_in, open_store, scratch_store
+from sandctl.trees.store import Damaged, Store, digest_of, digests_in, footprint, open_store, scratch_store
 from sandctl.trees.taking import are_alike, scanned, with_contents
 from sandctl.trees.tree import WORKSPACE
 from sandctl_policy.paths import within
@@ -171,6 +171,10 @@ class Snapshots:
             restoration.carry_out(files.tree, store.chunks, self._progress)
         except Refusal as refusal:
             raise Refusal(f"{refusal}. Run it again, or go back with snapshot {undo.id}") from None
+        except BaseException:
+            fix = f"run it again, or go back with snapshot {undo.id}"
+            self._access.context.reporter.warning("the restore was cut short", sandbox=self._key, fix=fix)
+            raise
         store.let_go()
         self.note(looked=False)
         self.record("restore snapshot", snapshot.id)
@@ -217,14 +221,18 @@ class Snapshots:
         return True
 
     def _require_sound(self, restoration: Restoration) -> None:
-        growth, private = 0, tuple(f"{name}/" for name in self._layout.private)
-        for step, lost in restoration.changes():
+        for step, _ in restoration.changes():
             self._check(step.entry if step.verb == PUT else None)
-            if step.entry.path.startswith(private):
-                growth += step.entry.size * (step.verb == PUT) - (lost.size if lost else 0)
-        disk = self._layout.target.spec.disk
-        held = (entry.size for entry in restoration.now if entry.path.startswith(private))
-        if disk and growth > 0 and growth + sum(held) > disk:
+        if not (disk := self._layout.target.spec.disk):
+            return
+        private = tuple(f"{name}/" for name in self._layout.private)
+
+        def size(entries: Iterable[Entry | None]) -> int:
+            return footprint(entry for entry in entries if entry and entry.path.startswith(private))
+
+        added = size(step.entry for step, _ in restoration.changes() if step.verb == PUT)
+        growth = added - size(lost for _, lost in restoration.changes())
+        if growth > 0 and growth + size(restoration.now) > disk:
             raise Refusal(
                 f"its files would be more than disk ({format_size(disk)}); raise that, or restore fewer"
             )

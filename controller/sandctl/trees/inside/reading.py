@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import os
 import stat
+import sys
 import time
 from contextlib import closing
+from functools import lru_cache
 from itertools import islice
 
 from sandctl.trees.inside.cursor import GONE, READ, Cursor, open_own
@@ -30,6 +33,7 @@ if TYPE_CHECKING:
 
 # A file that changed this recently could change again and keep its times. Some disks count in whole seconds.
 _TICK, _COARSE_TICK = 30_000_000, 2_000_000_000
+_WAIT_THEN_WRITE = 3
 # Never set-user-id or set-group-id on a file, since it may come back with another owner.
 FILE_MODES, FOLDER_MODES = 0o777, 0o3777
 
@@ -126,6 +130,17 @@ def scan(roots: dict[str, list[str]], rules: Rules) -> Iterator[Entry]:
                 raise Refusal(f"can't read {root} ({error.strerror})") from None
 
 
+def _write_out(descriptor: int) -> None:
+    """A write to a mapped page moves the file's times only if that page was clean. This starts to clean them."""
+    if sys.platform == "linux":
+        _system().sync_file_range(descriptor, ctypes.c_int64(0), ctypes.c_int64(0), _WAIT_THEN_WRITE)
+
+
+@lru_cache(maxsize=None)
+def _system() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
 def read(roots: dict[str, list[str]], files: Iterable[tuple[str, int]]) -> Iterator[bytes | bool]:
     """For each path, up to that many bytes in chunks, and then whether it was still a file."""
     with closing(Cursor(roots, READ)) as cursor:
@@ -137,6 +152,7 @@ def read(roots: dict[str, list[str]], files: Iterable[tuple[str, int]]) -> Itera
                     if former is not None:
                         os.fchmod(descriptor, former)
                     is_file = stat.S_ISREG(os.fstat(descriptor).st_mode)
+                    _write_out(descriptor)
                     while is_file and left and (data := os.read(descriptor, min(left, CHUNK))):
                         left = left - CHUNK if len(data) == CHUNK else 0
                         yield data
