@@ -27,6 +27,8 @@ SUITES = (
     "history",
     "snapshots",
     "disk",
+    "evals",
+    "cells",
     "inside_openclaw",
     "cluster",
 )

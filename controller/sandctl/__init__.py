@@ -8,11 +8,14 @@ TYPE_CHECKING = False  # importing `typing` would take a tenth of a thin command
 if TYPE_CHECKING:
     from sandctl.api.background import AsyncProcess, Process
     from sandctl.api.browsing import AsyncBrowser, Browser
+    from sandctl.api.code_results import CodeError, CodeResult
     from sandctl.api.forwarding import AsyncForward, Forward
     from sandctl.api.manager import AsyncSandboxManager, SandboxManager
     from sandctl.api.output import ExecResult, Output
     from sandctl.api.sandbox import AsyncSandbox, Sandbox
     from sandctl.api.streaming import AsyncStream, Stream
+    from sandctl.api.terminals import AsyncTerminal, Terminal
+    from sandctl.api.watching import AsyncWatch, Watch
     from sandctl.channel.entries import FileInfo
     from sandctl.channel.limits import LimitHit
     from sandctl.errors import (
@@ -41,6 +44,7 @@ if TYPE_CHECKING:
         StorageError,
         ToolError,
         TooManySandboxes,
+        UserRefused,
         WorkInterrupted,
     )
     from sandctl.gateway.tools.caller import Caller
@@ -52,6 +56,9 @@ if TYPE_CHECKING:
 _HOMES = {
     "api.background": ("AsyncProcess", "Process"),
     "api.browsing": ("AsyncBrowser", "Browser"),
+    "api.code_results": ("CodeError", "CodeResult"),
+    "api.terminals": ("AsyncTerminal", "Terminal"),
+    "api.watching": ("AsyncWatch", "Watch"),
     "api.forwarding": ("AsyncForward", "Forward"),
     "api.manager": ("AsyncSandboxManager", "SandboxManager"),
     "api.output": ("ExecResult", "Output"),
@@ -72,8 +79,12 @@ __all__ = [
     "AsyncSandbox",
     "AsyncSandboxManager",
     "AsyncStream",
+    "AsyncTerminal",
+    "AsyncWatch",
     "Browser",
     "Caller",
+    "CodeError",
+    "CodeResult",
     "EngineError",
     "EngineUnavailable",
     "ExecResult",
@@ -113,9 +124,12 @@ __all__ = [
     "StateError",
     "StorageError",
     "Stream",
+    "Terminal",
     "TooManySandboxes",
     "ToolError",
     "Usage",
+    "UserRefused",
+    "Watch",
     "WorkInterrupted",
 ]
 

@@ -63,6 +63,10 @@ class StorageError(SandctlError):
     """A snapshot, restore, fork, export or import can't be done."""
 
 
+class UserRefused(SandctlError):
+    """The policy does not let a call run as that user, or the sandbox has no such user."""
+
+
 class SandboxBusy(SandctlError):
     """Running work is in the way."""
 

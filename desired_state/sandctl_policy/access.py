@@ -26,6 +26,9 @@ def verdict(
     agents: Sequence[Agent], tool: str, kind: Kind, allowlist: Sequence[str] | None = None
 ) -> Verdict:
     """A shared sandbox gets what all its agents allow."""
+    # Code can do all that a command can, so it is allowed exactly where that is, unless it is denied by name.
+    if (tool, kind) == ("run_code", "built-in") and not any(agent.tools.denial(tool) for agent in agents):
+        tool = "exec"
     verdicts = [_of_agent(agent.tools, tool, kind) for agent in agents]
     found = next((one for one in verdicts if not one.allowed), verdicts[0])
     if found.allowed and allowlist is not None and not first_match(rules_of(allowlist), tool):

@@ -106,6 +106,7 @@ _RULES: dict[str, Rule] = {
     "mode": _ranked({"all": 0, "non-main": 1, "off": 2}, 2),
     "scope": _ranked({"session": 0, "agent": 1, "shared": 2}, 2),
     "agents": _grant,
+    "allowUsers": _grant,
     "controller.upstreamProxy": lambda old, new: "same" if new is None else "widens",
     "backend": _ranked_alike({"docker": 0, "podman": 0, "sandctl": 0}, 1),
     "workspace": lambda old, new: "widens" if old is None else "revokes",
@@ -174,7 +175,9 @@ def _entry_pairs(field: str, old: list[str], new: list[str]) -> list[tuple[Any, 
     if not gone and not added:
         return [(", ".join(old), ", ".join(new))]
     # An entry for everything covers the others: they are neither gained nor lost beside it.
-    everything = "ALL" if field == "docker.capDrop" else "*" if field.startswith("tools.") else None
+    everything = (
+        "ALL" if field == "docker.capDrop" else "*" if field.startswith(("tools.", "allowUsers")) else None
+    )
     gone, added = [] if everything in added else gone, [] if everything in gone else added
     pairs: list[tuple[Any, Any]] = []
     for entry in gone:

@@ -22,6 +22,7 @@ _NEVER = {
         ("packages.apt", "packages.pip", "packages.npm", "docker.build.context"),
         "a cluster has no builder; build the image elsewhere, push it to a registry, and name it in docker.image",
     ),
+    "allowUsers": "every command in a Pod runs as the Pod's own user; remove this",
     "docker.ulimits": "a Pod has none of its own; remove this",
 }
 _MOST_SERVERS = 3

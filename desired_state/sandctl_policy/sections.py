@@ -132,6 +132,7 @@ class Settings(Section):
             "egress.allow",
             "credentials",
             "snapshots.exclude",
+            "allowUsers",
             "packages.apt",
             "packages.pip",
             "packages.npm",

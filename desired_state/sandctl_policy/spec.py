@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
+from fnmatch import fnmatchcase
 from typing import Any, Final
 
 from sandctl_policy.environment import container_env
@@ -174,6 +175,13 @@ class ContainerSpec:
     check: HealthCheck | None = None
     disk: int = 0
     seed: str | None = None
+    allow_users: tuple[str, ...] = ()
+
+    @property
+    def allows_root(self) -> bool:
+        return any(fnmatchcase(name, listed) for name in ("root", "0") for listed in self.allow_users)
+
+    """It is in the hash, since only a new container is rid of what such a user has started or changed."""
 
     @classmethod
     def of(
@@ -208,6 +216,7 @@ class ContainerSpec:
             binds=unordered("docker.binds"),
             limits=Limits(memory, swap, settings["docker.cpus"], settings["docker.pidsLimit"]),
             platform=settings["docker.platform"],
+            allow_users=unordered("allowUsers"),
         )
 
     @property
@@ -270,6 +279,7 @@ class ContainerSpec:
             "controller.sockets": "tunnel" if self.tunnelled else None,
             UNFENCED: (self.unfenced and self.network == "none") or None,
             "docker.gpus": self.gpus,
+            "allowUsers": list(self.allow_users),
             **self.placement.fields(),
             **(self.loan.fields(self.workdir) if self.loan else {}),
             **(self.browser.fields() if self.browser else {}),

@@ -78,6 +78,7 @@ class Target:
         nodes |= {
             "workspaceAccess": Node("none"),
             "credentials": Node([]),
+            "allowUsers": Node([]),
             "docker.platform": Node(None),
             "docker.tmpfs": Node([Node("/tmp"), Node("/var/tmp"), Node("/run")]),
         }

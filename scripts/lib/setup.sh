@@ -62,7 +62,10 @@ install_project() {
     say "Installing sandctl into $VENV."
     if ! "$python" -c 'import ensurepip' 2>/dev/null && can_install; then apt_install python3-venv; fi
     "$python" -m venv "$VENV"
-    "$VENV/bin/pip" install -qq --constraint "$lock" --editable "${ROOT}[dev]"
+    "$VENV/bin/pip" install -qq --constraint "$lock" uv
+    # uv is many times faster, and only pip knows of a mirror that is set in its own config.
+    VIRTUAL_ENV=$VENV "$VENV/bin/uv" pip install -q --constraint "$lock" --editable "${ROOT}[dev]" ||
+      "$VENV/bin/pip" install -qq --constraint "$lock" --editable "${ROOT}[dev]"
     cat "$ROOT/pyproject.toml" "$lock" >"$stamp"
   fi
   PATH=$VENV/bin:$PATH:/usr/sbin

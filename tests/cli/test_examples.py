@@ -23,15 +23,22 @@ def example(real_world, monkeypatch):
     return open_example
 
 
-def test_the_chat_host_keeps_each_users_files_across_containers(example):
-    world = example("chat-host", "chat-example")
-    out, err = world.python("host.py").communicate()
-    assert (b"ann: 3 notes.txt" in out, b"bo: 1 notes.txt" in out, err, world.containers()) == (
-        True,
-        True,
-        b"",
-        [],
+def test_the_chat_host_analyses_an_upload_plots_it_undoes_a_cell_and_deletes_its_users(example, real):
+    world = example("chat-host", "chat-example", **{"sandctl-data:latest": real.data})
+    out, err = world.python("host.py", text=True).communicate()
+    assert ([line for line in out.splitlines() if line[:2] != "bo"], err) == (
+        [
+            "ann: 3",
+            "ann: 435",
+            "ann: 'plotted'",
+            "ann: 'overwritten'",
+            "undone: /workspace/sales.csv",
+            "ann: 3",
+        ],
+        "",
     )
+    assert ("bo: NameError" in out, (world.folder / "sales.png").read_bytes()[1:4]) == (True, b"PNG")
+    assert (world.containers(), list(world.state.rglob("*-ann-*"))) == ([], [])
 
 
 def test_the_openclaw_file_gains_sandctls_keys(example):

@@ -12,7 +12,7 @@ def test_an_agent_on_the_host_works_in_one_sandbox_under_its_tool_policy(real_wo
     real_world.write()
     server = real_world.spawn("mcp", stdin=subprocess.PIPE)
     wire = Wire.to_process(server).greet()
-    assert wire.tools() == ["edit", "exec", "process", "read", "write"]
+    assert wire.tools() == ["edit", "exec", "process", "read", "run_code", "write"]
     assert wire.call("write", path="a/b.txt", content="one\ntwo\ntwo\n")[0]
     assert "2 times" in wire.call("edit", path="a/b.txt", oldText="two", newText="2")[1]
     assert wire.call("edit", path="a/b.txt", oldText="one", newText="1")[0]

@@ -69,6 +69,7 @@ SANDBOX = {
     "docker.extraHosts": (["files.example.org:192.0.2.10"], "recreate"),
     "docker.binds": (["../data:/data:ro"], "recreate"),
     "docker.dangerouslyAllowHostAccess": (False, "refused", ALLOW | {"docker.apparmorProfile": "unconfined"}),
+    "allowUsers": (["root"], "recreate"),
     "disk": ("1g", "update"),
     "seed": ("../data", "update"),
     "snapshots.every": ("1h", "create update"),

@@ -60,7 +60,9 @@ def test_each_example_is_valid(path, monkeypatch):
 
 @pytest.mark.parametrize("text", blocks("python"))
 def test_each_program_runs(text, real_world, monkeypatch):
-    monkeypatch.setenv("SANDCTL_IMAGE", real_world.outside.base)
+    monkeypatch.setenv(
+        "SANDCTL_IMAGE", real_world.outside.data if "run_code" in text else real_world.outside.base
+    )
     real_world.path.write_text(TEAM)
     ran = subprocess.run([sys.executable, "-c", text], capture_output=True, text=True, check=False)
     assert (ran.returncode, ran.stderr, len(real_world.containers()) > 0) == (0, "", True)

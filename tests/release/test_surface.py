@@ -1,4 +1,6 @@
-"""What a release promises. An entry may be added to surface.json, with WRITE_SURFACE=1; none may change or go."""
+"""What a release promises. An entry may be added to surface.json, with WRITE_SURFACE=1; none may go,
+and a signature may only gain keywords.
+"""
 
 import ast
 import dataclasses
@@ -127,9 +129,21 @@ def fields(value, path):
             yield from fields(inner, f"{path}[]")
 
 
+def has_grown_from(old, new):
+    """Whether a signature has only gained keywords with defaults, at its end."""
+    start, bracket, end = old.rpartition(")")
+    added = r"(, \*)?(, \w+=\w+)+"
+    return bracket and re.fullmatch(f"{re.escape(start)}{added}{re.escape(bracket + end)}", new)
+
+
 def check(section, found):
     pinned, found = json.loads(PINNED.read_text()), set(found) - {""}
-    assert sorted(set(pinned.get(section, ())) - found) == [], "a release has promised these"
+    lost = (
+        old
+        for old in set(pinned.get(section, ())) - found
+        if not any(has_grown_from(old, new) for new in found)
+    )
+    assert sorted(lost) == [], "a release has promised these"
     if os.environ.get("WRITE_SURFACE"):
         PINNED.write_text(json.dumps(pinned | {section: sorted(found)}, indent=1) + "\n")
     else:

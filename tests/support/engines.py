@@ -106,7 +106,8 @@ class Real:
         dockerfile = f"""
             FROM {self.base} AS parts
             USER root
-            RUN apt-get update && apt-get install -y busybox-static && mkdir -p /new/bin /new/tmp \\
+            RUN apt-get update && apt-get install -y busybox-static && mkdir -p /new/bin /new/etc \\
+             && mkdir -m 1777 /new/tmp && grep ^root: /etc/passwd >/new/etc/passwd \\
              && cp /bin/busybox /new/bin && chroot /new /bin/busybox --install -s /bin
             FROM scratch
             COPY --from=parts /new /
@@ -120,6 +121,10 @@ class Real:
     @cached_property
     def browser(self):
         return self.recipe("browser")
+
+    @cached_property
+    def data(self):
+        return self.recipe("data")
 
     def recipe(self, name, parent=None):
         """One of the project's images, on this run's own parent."""

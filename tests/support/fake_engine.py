@@ -168,7 +168,7 @@ class FakeEngine:
             self._end(container_id, 137)
             self._announce(self._entries.pop(container_id).container)
 
-    def exec(self, container_id, argv, *, env=None, cwd=None, tty=False):
+    def exec(self, container_id, argv, *, env=None, cwd=None, tty=False, user=None):
         self.before("exec")
         entry = self._entry(container_id)
         if entry.container.status != "running":

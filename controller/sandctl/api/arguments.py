@@ -3,7 +3,9 @@
 import math
 import os
 import posixpath
+import signal
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import IO
 
 from sandctl.errors import InvalidArgument
@@ -13,6 +15,40 @@ from sandctl_policy.spec import HOME
 CommandLine = str | Sequence[str | os.PathLike[str]]
 Data = bytes | bytearray | memoryview | str | IO[bytes] | Iterable[bytes]
 Path = str | os.PathLike[str]
+_LINUX_SIGNALS = (
+    *(
+        "HUP",
+        "INT",
+        "QUIT",
+        "ILL",
+        "TRAP",
+        "ABRT",
+        "BUS",
+        "FPE",
+        "KILL",
+        "USR1",
+        "SEGV",
+        "USR2",
+        "PIPE",
+        "ALRM",
+    ),
+    *(
+        "TERM",
+        "STKFLT",
+        "CHLD",
+        "CONT",
+        "STOP",
+        "TSTP",
+        "TTIN",
+        "TTOU",
+        "URG",
+        "XCPU",
+        "XFSZ",
+        "VTALRM",
+        "PROF",
+        "WINCH",
+    ),
+)
 
 
 class BashText(str):
@@ -67,6 +103,14 @@ def size_of(size: int, name: str) -> int:
     if not isinstance(size, int) or size < 0:
         raise InvalidArgument(f"{name} is a number of bytes, 0 or more")
     return size
+
+
+def signal_of(given: int | str) -> int:
+    """Its number on Linux, which may not be this machine's."""
+    with suppress(ValueError):
+        name = given.upper() if isinstance(given, str) else signal.Signals(given).name
+        return _LINUX_SIGNALS.index(name.removeprefix("SIG")) + 1
+    raise InvalidArgument(f'{given!r} is no signal; give one such as signal.SIGTERM or "HUP"')
 
 
 def path_text(path: Path) -> str:

@@ -3,7 +3,8 @@
 import asyncio
 import re
 import time
-from contextlib import suppress
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 from typing import Literal
 
 from sandctl.api import arguments
@@ -17,6 +18,7 @@ from sandctl.api.witness import KEPT_END, Witness
 from sandctl.channel.limits import KILLED, LimitHit
 from sandctl.channel.plain.processes import PATIENCE, finder
 from sandctl.channel.plain.scripts import COUNT, EXPENDABLE, SHIELD_SELF, parse_counts, unseen
+from sandctl.channel.signalling import send_signal
 from sandctl.channel.transport import Command, Transport, whole
 from sandctl.engine.protocol import STDERR, STDOUT
 from sandctl.errors import (
@@ -25,6 +27,7 @@ from sandctl.errors import (
     FileMissing,
     InvalidArgument,
     SandboxFailed,
+    UserRefused,
     WorkInterrupted,
 )
 from sandctl.ids import ContainerId
@@ -37,18 +40,26 @@ _KEPT = 50
 _KEPT_COMPLAINT = 1024
 _KILLED = b"137\n"
 _LOOK_EVERY = 2.0
+# The sandbox's own user owns /tmp, and so could swap another's folder there for links.
 _RUN = f"""{SHIELD_SELF}{COUNT}
+cd -P "$1" || exit
+case $1 in /tmp/*) [ -O . ] && [ "$PWD" = "$1" ] || exit;; esac
 count
 (
-  exec >>"$1/stdout" 2>>"$1/stderr"; {EXPENDABLE}
-  [ ! -e "$1/text" ] || exec <"$1/text"
+  exec >>stdout 2>>stderr; {EXPENDABLE}
+  [ ! -e text ] || exec <text
   cd "$2" || exit 126; shift 2; exec "$@"
 )
 code=$?
 count
-printf %s "$_sandctl_counts" >"$1/counts"
-echo $code >"$1/code"
+printf %s "$_sandctl_counts" >counts
+echo $code >code
 """
+
+
+def _folder_of(process_id: str, user: str | None) -> str:
+    """Another user may not be able to write in the home."""
+    return f"/tmp/.sandctl-{process_id}" if user else f"{_FOLDER}/{process_id}"
 
 
 class AsyncProcess(Handle):
@@ -63,7 +74,8 @@ class AsyncProcess(Handle):
         self._key = key
         self._container_id = spawned.container_id
         self._files = Files(router, key, lets_sleep=True)
-        self._folder = f"{_FOLDER}/{spawned.id}"
+        self._user = spawned.user
+        self._folder = _folder_of(spawned.id, spawned.user)
         self._seen_alive_at = float("-inf")
 
     async def _code(self) -> int | None:
@@ -142,11 +154,37 @@ class AsyncProcess(Handle):
     async def kill(self) -> None:
         """Ends it, and all that it started. Its exit code is then 137."""
         if await self._alive():
+            if self._user:  # only its supervisor can write down how it ended
+                await self.send_signal("KILL")
+                await self.wait(_LOOK_EVERY)
             with suppress(EngineError):  # with its container stopped or gone, so is it
-                await (await self._router.context.connections.to(self._container_id)).end(self.id)
-            if await self._code() is None:
+                async with self._reached() as transport:
+                    await transport.end(self.id)
+            if await self._code() is None and not self._user:
                 await self._files.write(f"{self._folder}/code", Chunks(_KILLED), None)
             await self._alive()
+
+    @on_core
+    async def send_signal(self, signal: int | str) -> None:
+        """To it, and all that it started. One that has ended is left alone."""
+        number = arguments.signal_of(signal)
+        if await self._alive():
+            with suppress(EngineError):
+                async with self._reached() as transport:
+                    await send_signal(transport, self.id, number)
+
+    @asynccontextmanager
+    async def _reached(self) -> AsyncIterator[Transport]:
+        """Its container may be a predecessor, which no lease leads to."""
+        connections, container_id = self._router.context.connections, self._container_id
+        transport = await (
+            connections.as_user(container_id, self._user) if self._user else connections.to(container_id)
+        )
+        try:
+            yield transport
+        finally:
+            if self._user and not connections.is_kept(container_id, transport):
+                transport.close()
 
     def __repr__(self) -> str:
         return f"AsyncProcess(id={self.id!r}, sandbox={self._key!r})"
@@ -166,6 +204,7 @@ class Process(BlockingHandle[AsyncProcess]):
     read = blocking(AsyncProcess.read)
     limits = blocking(AsyncProcess.limits)
     kill = blocking(AsyncProcess.kill)
+    send_signal = blocking(AsyncProcess.send_signal)
 
     def __repr__(self) -> str:
         return repr(self._handle).removeprefix("Async")
@@ -177,7 +216,7 @@ async def _running(router: Router, container_id: ContainerId, ids: set[str]) -> 
     if not (marked := ids.intersection(marks.marked(container_id))):
         return marked
     transport, alive = router.context.connections.live(container_id), None
-    if transport and await transport.ping(_LOOK_EVERY):
+    if transport and set(marks.by_user(container_id, marked)) == {None} and await transport.ping(_LOOK_EVERY):
         with suppress(EngineError, WorkInterrupted, TimeoutError):
             async with asyncio.timeout(PATIENCE):
                 alive = await _find(transport, marked)
@@ -213,9 +252,8 @@ async def spawn(router: Router, key: SandboxKey, invocation: Invocation) -> Asyn
 
 async def _start(router: Router, key: SandboxKey, invocation: Invocation) -> Spawned:
     process_id = invocation.marker
-    folder = f"{_FOLDER}/{process_id}"
-    async with await router.lease(key) as lease:
-        await lease.transport.make_folder(folder)
+    async with await router.lease(key, invocation.user) as lease:
+        await lease.transport.make_folder(folder := _folder_of(process_id, lease.user))
         command, text = invocation.command(lease, await lease.quota())
         if text:
             await lease.transport.write_file(f"{folder}/text", whole(text), 0o600)
@@ -231,7 +269,9 @@ async def _start(router: Router, key: SandboxKey, invocation: Invocation) -> Spa
                     " ".join([f"can't start a process in {key}: {said!r}", *map(str, result.limits)])
                 )
             # While the lease is held, so that the sandbox is never idle in between.
-            spawned = Spawned(process_id, lease.route.container_id, list(invocation.argv), time.time())
+            spawned = Spawned(
+                process_id, lease.route.container_id, list(invocation.argv), time.time(), lease.user
+            )
             router.controller.attendant.expect_background_work()
             await router.core.blocking(router.state.processes.add, key, spawned)
         except BaseException:
@@ -246,6 +286,6 @@ async def _drop_oldest(router: Router, key: SandboxKey) -> None:
         alive |= await _running(router, container_id, {spawned.id for spawned in oldest})
     for spawned in oldest:
         if spawned.id not in alive:
-            with suppress(FileError):
-                await Files(router, key).remove(f"{_FOLDER}/{spawned.id}", True)
+            with suppress(FileError, UserRefused):
+                await Files(router, key, user=spawned.user).remove(_folder_of(spawned.id, spawned.user), True)
             router.state.processes.drop(key, spawned.id)

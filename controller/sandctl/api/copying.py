@@ -60,14 +60,14 @@ def host_failure(error: OSError, path: str) -> FileError:
     return file_error(errno.errorcode.get(error.errno or 0, "EIO"), path, error.strerror or "")
 
 
-async def copy_to(router: Router, key: SandboxKey, source: Path, destination: Path) -> None:
+async def copy_to(router: Router, key: SandboxKey, source: Path, destination: Path, user: str | None) -> None:
     real, wanted = await router.core.blocking(on_host, router, source), arguments.path_text(destination)
     name = os.path.basename(os.path.abspath(source))
     try:
         mode = os.stat(real).st_mode
         if not (stat.S_ISDIR(mode) or stat.S_ISREG(mode)):
             raise file_error("EINVAL", real, "it is neither a file nor a folder")
-        async with await router.lease(key) as lease:
+        async with await router.lease(key, user) as lease:
             target = arguments.inside(wanted, lease.route.target.spec.workdir)
             found = await _find(lease, target)
             if _goes_inside(os.fspath(source), wanted) or (stat.S_ISREG(mode) and found and found.is_dir):
@@ -129,12 +129,12 @@ def _tar_failure(path: str, complaint: bytes) -> FileError:
 
 
 async def copy_from(
-    router: Router, key: SandboxKey, source: Path, destination: Path, max_bytes: int
+    router: Router, key: SandboxKey, source: Path, destination: Path, max_bytes: int, user: str | None
 ) -> list[str]:
     target, wanted = await router.core.blocking(on_host, router, destination), arguments.path_text(source)
     arguments.size_of(max_bytes, "max_bytes")
     try:
-        async with await router.lease(key) as lease:
+        async with await router.lease(key, user) as lease:
             path = arguments.inside(wanted, lease.route.target.spec.workdir)
             found = await describe(lease.transport, path)
             if _goes_inside(wanted, os.fspath(destination)) or (not found.is_dir and os.path.isdir(target)):

@@ -15,6 +15,7 @@ from sandctl.api.routing import Router
 from sandctl.api.witness import Witness
 from sandctl.channel.limits import KILLED, LimitHit
 from sandctl.channel.shell_text import deliver
+from sandctl.channel.signalling import send_signal
 from sandctl.channel.transport import Command, Running, feed
 from sandctl.errors import OutcomeUnknown
 from sandctl_policy.identity import SandboxKey
@@ -39,6 +40,7 @@ class Invocation:
     terminal: bool = False
     detached: bool = False
     recorded_as: Subject | None = None
+    user: str | None = None
     marker: str = field(default_factory=lambda: token_hex(8))
 
     @classmethod
@@ -50,6 +52,7 @@ class Invocation:
         timeout: float | None = None,
         stdin: Data | None = None,
         interactive: bool = False,
+        user: str | None = None,
     ) -> "Invocation":
         return cls(
             arguments.argv_of(command),
@@ -59,10 +62,11 @@ class Invocation:
             None if stdin is None else Chunks(stdin, shared=True),
             interactive,
             isinstance(command, arguments.BashText),
+            user=user,
         )
 
     def entry(self, router: Router, key: SandboxKey) -> Entry:
-        return Entry(router, key, self.recorded_as or Subject("command", self.argv), self.env)
+        return Entry(router, key, self.recorded_as or Subject("command", self.argv), self.env, self.user)
 
     def command(self, lease: Lease, quota: "Quota | None") -> tuple[Command, bytes]:
         """And what must be its first input."""
@@ -77,7 +81,7 @@ class Invocation:
             self.marker,
             self.detached,
             self.expendable,
-            loopback.listeners,
+            {} if lease.user else loopback.listeners,
             self.terminal,
             workdir,
         )
@@ -136,7 +140,7 @@ class Execution:
     async def _take_lease(self, deadline: float | None) -> Lease | None:
         try:
             async with asyncio.timeout_at(deadline) as limit:
-                self.lease = self._own_lease = await self._router.lease(self._key)
+                self.lease = self._own_lease = await self._router.lease(self._key, self.invocation.user)
         except TimeoutError:
             if not limit.expired():
                 raise
@@ -145,11 +149,10 @@ class Execution:
     async def _run(self, lease: Lease) -> None:
         self._quota = await lease.quota() if self.invocation.expendable else None
         (command, preamble), transport = self.invocation.command(lease, self._quota), lease.transport
-        if command.terminal:
-            if command.listeners:
-                await (await transport.run(Command(["true"], "/", listeners=command.listeners))).read()
-            transport = await self._router.context.connections.plain(lease.route.container_id)
-        self._witness = Witness(lease.route.target.spec, lease.transport, self.invocation.argv)
+        if command.terminal or lease.user:
+            await lease.listen()
+        transport = await lease.for_terminal() if command.terminal else transport
+        self._witness = Witness(lease.spec, lease.transport, self.invocation.argv)
         self._running, self._started = await transport.run(command), True
         if preamble or self.invocation.stdin is not None:
             self._feeding = asyncio.create_task(self._feed(preamble))
@@ -180,6 +183,10 @@ class Execution:
         await self._takes_input.wait()
         if not self.closed:
             self._running.close_stdin()
+
+    async def send_signal(self, number: int) -> None:
+        if self._started and self.lease and not self.closed:
+            await send_signal(self.lease.transport, self.invocation.marker, number)
 
     async def resize(self, rows: int, columns: int) -> None:
         if self._started and not self.closed:

@@ -13,9 +13,9 @@ from sandctl.api.stored import NeedsSandbox, Stored
 from sandctl.api.witness import naming_limits
 from sandctl.channel.entries import FileInfo, Listing
 from sandctl.channel.transport import Transport
-from sandctl.errors import InvalidArgument, OutcomeUnknown, ProtocolError, file_error
+from sandctl.errors import FileError, InvalidArgument, OutcomeUnknown, ProtocolError, file_error
 from sandctl_policy.identity import SandboxKey
-from sandctl_policy.spec import HOME
+from sandctl_policy.spec import HOME, ContainerSpec
 
 T = TypeVar("T")
 InSandbox = Callable[[Transport, str], Awaitable[T]]
@@ -47,17 +47,20 @@ async def _read(transport: Transport, path: str, offset: int, most: int) -> byte
 
 
 class Files:
-    def __init__(self, router: Router, key: SandboxKey, *, lets_sleep: bool = False) -> None:
+    def __init__(
+        self, router: Router, key: SandboxKey, *, lets_sleep: bool = False, user: str | None = None
+    ) -> None:
         """With `lets_sleep`, a look at a stopped sandbox does not start even a declared one."""
         self._lets_sleep = lets_sleep
+        self._user = user
         self._router = router
         self._key = key
 
     @asynccontextmanager
     async def _leased(self, path: Path) -> AsyncIterator[tuple[Lease, str]]:
         text = arguments.path_text(path)
-        async with await self._router.lease(self._key) as lease:
-            spec = lease.route.target.spec
+        async with await self._router.lease(self._key, self._user) as lease:
+            spec = lease.spec
             with naming_limits(spec, whole := arguments.inside(text, spec.workdir)):
                 yield lease, whole
 
@@ -80,7 +83,7 @@ class Files:
             stored = Stored(router.context, self._key, even_declared=self._lets_sleep)
             return on_host(stored, arguments.inside(text, stored.spec.workdir))
 
-        if not router.is_up(self._key):
+        if self._user is None and not router.is_up(self._key):
             await router.follow_policy()
             with suppress(NeedsSandbox):
                 return await router.core.blocking(from_storage)
@@ -125,11 +128,26 @@ class Files:
         await self._repeatable(path, lambda transport, whole: transport.make_folder(whole))
 
     async def remove(self, path: Path, recursive: bool) -> None:
-        text = arguments.path_text(path)
-        async with await self._router.lease(self._key) as lease:
-            workdir = lease.route.target.spec.workdir
-            # These can't go, and that would show only after all that is in them had.
-            if (whole := arguments.inside(text, workdir)) in ("/", workdir, HOME) or whole.endswith("/.."):
-                raise file_error("EINVAL", whole, "this folder itself can't be removed; name what is in it")
-            with naming_limits(lease.route.target.spec, whole):
-                await lease.transport.remove(whole, recursive=recursive)
+        async with self._leased(path) as (lease, whole):
+            _require_movable(whole, lease.spec, "removed")
+            await lease.transport.remove(whole, recursive=recursive)
+
+    async def rename(self, source: Path, destination: Path) -> None:
+        wanted = arguments.path_text(destination)
+        if wanted.endswith("/"):
+            raise InvalidArgument(f"give the whole new name, such as {wanted}NAME")
+        async with self._leased(source) as (lease, whole):
+            _require_movable(whole, lease.spec, "renamed")
+            if (to := arguments.inside(wanted, lease.spec.workdir)).startswith(f"{whole}/"):
+                raise file_error("EINVAL", whole, "it can't be moved into itself")
+            try:
+                await lease.transport.rename(whole, to)
+            except FileError as error:
+                error.strerror = f"can't be renamed to {to}: {error.strerror}"
+                raise
+
+
+def _require_movable(path: str, spec: ContainerSpec, how: str) -> None:
+    """These can't go, and that would show only after all that is in them had."""
+    if path in ("/", spec.workdir, HOME) or path.endswith("/.."):
+        raise file_error("EINVAL", path, f"this folder itself can't be {how}; name what is in it")

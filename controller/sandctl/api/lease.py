@@ -2,17 +2,20 @@
 
 import asyncio
 from collections.abc import AsyncIterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import TracebackType
 from typing import TYPE_CHECKING, Self
 
-from sandctl.channel.transport import Transport
+from sandctl.api.users import permitted
+from sandctl.channel.transport import Command, Transport
 from sandctl.errors import EngineError, OutcomeUnknown
 from sandctl.gateway.loopback import Loopback
 from sandctl.ids import ContainerId
+from sandctl.planning import labels
 from sandctl.reconcile.wishes import Serving
 from sandctl.store.locks import Lock
 from sandctl_policy.identity import SandboxKey
+from sandctl_policy.spec import ContainerSpec
 from sandctl_policy.targets import Target
 
 if TYPE_CHECKING:
@@ -45,6 +48,35 @@ class Lease:
         self.lock = lock
         self._router = router
         self._released = False
+        self.user: str | None = None
+        self._opened: list[Transport] = []
+
+    @property
+    def spec(self) -> ContainerSpec:
+        """As it is for this call's user."""
+        return replace(self.route.target.spec, user=self.user) if self.user else self.route.target.spec
+
+    async def become(self, user: str) -> None:
+        """Before any call. Its transport is then that user's."""
+        own = labels.fields_of(self.route.serving.container.labels).get("docker.user", "")
+        if permitted(self.route.target, own, user) is None:
+            return
+        self.user, connections = user, self._router.context.connections
+        self.transport = await connections.as_user(self.route.container_id, user)
+        if not connections.is_kept(self.route.container_id, self.transport):
+            self._opened.append(self.transport)
+
+    async def for_terminal(self) -> Transport:
+        connections = self._router.context.connections
+        if self.user is None:
+            return await connections.plain(self.route.container_id)
+        self._opened.append(await connections.as_user(self.route.container_id, self.user, plain=True))
+        return self._opened[-1]
+
+    async def listen(self) -> None:
+        """For work that would not itself start the listeners on the sandbox's loopback."""
+        if listeners := self.route.loopback.listeners:
+            await (await self.route.transport.run(Command(["true"], "/", listeners=listeners))).read()
 
     async def quota(self, path: str | None = None) -> "Quota | None":
         """None where the sandbox has no `disk`, or `path` does not count towards it."""
@@ -76,6 +108,8 @@ class Lease:
         if not self._released:
             self._released = True
             try:
+                for transport in self._opened:
+                    transport.close()
                 self._router.finished(self)
             finally:
                 self.lock.release()

@@ -32,8 +32,14 @@ class Entry:
     """It is made on the core's loop as a call begins, and says nothing unless the policy asks for a record."""
 
     def __init__(
-        self, router: Router, key: SandboxKey, subject: Subject, env: Mapping[str, str] | None = None
+        self,
+        router: Router,
+        key: SandboxKey,
+        subject: Subject,
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
     ) -> None:
+        self._user = user
         self._router, self._key, self._subject, self._env = router, key, subject, env or {}
         self._began = time.monotonic()
         self._timer: asyncio.TimerHandle | None = None
@@ -53,6 +59,7 @@ class Entry:
         if not self._is_wanted():
             return
         router, subject = self._router, self._subject
+        reason = "; ".join(filter(None, (self._user and f"as {self._user}", reason)))
         # Before they are quoted, which could split a secret.
         *words, reason = self._masked([*subject.words, reason])
         took, via = time.monotonic() - self._began, subject.via or router.via
@@ -96,8 +103,8 @@ def without_secrets(router: Router, texts: Sequence[str], also: Sequence[str] = 
 
 
 @contextmanager
-def file_call(router: Router, key: SandboxKey, *words: object) -> Iterator[None]:
-    entry = Entry(router, key, Subject("file", [str(word) for word in words]))
+def file_call(router: Router, key: SandboxKey, *words: object, user: str | None = None) -> Iterator[None]:
+    entry = Entry(router, key, Subject("file", [str(word) for word in words]), user=user)
     try:
         yield
     except BaseException as error:

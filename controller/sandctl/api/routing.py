@@ -108,9 +108,16 @@ class Router:
             route = None
         await (await self._lease(key, route, ROLLOUT_PATIENCE)).release()
 
-    async def lease(self, key: SandboxKey) -> Lease:
+    async def lease(self, key: SandboxKey, user: str | None = None) -> Lease:
         route = None if self._afresh else self._routes.get(key)
-        return await self._lease(key, route, 0 if route else ROLLOUT_PATIENCE)
+        lease = await self._lease(key, route, 0 if route else ROLLOUT_PATIENCE)
+        try:
+            if user is not None:
+                await lease.become(user)
+        except BaseException:
+            await lease.release()
+            raise
+        return lease
 
     async def _lease(self, key: SandboxKey, route: Route | None, patience: float | None) -> Lease:
         await self.follow_policy()

@@ -1,5 +1,6 @@
 """The handle that programs hold, in both its forms."""
 
+import re
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
@@ -9,7 +10,9 @@ from sandctl.api.arguments import CommandLine, Data, Path
 from sandctl.api.background import AsyncProcess, Process
 from sandctl.api.browsing import AsyncBrowser, Browser
 from sandctl.api.calling import BlockingHandle, Handle, blocking, blocking_as, on_core
+from sandctl.api.cells import Cell, Context, end_kernel, run_cell
 from sandctl.api.chunks import Chunks
+from sandctl.api.code_results import CodeResult
 from sandctl.api.execution import Execution, Invocation
 from sandctl.api.files import Files
 from sandctl.api.forwarding import AsyncForward, Forward
@@ -17,8 +20,10 @@ from sandctl.api.output import MAX_OUTPUT, ExecResult, collect
 from sandctl.api.recording import file_call
 from sandctl.api.routing import Router
 from sandctl.api.streaming import AsyncStream, Stream
+from sandctl.api.terminals import AsyncTerminal, Terminal, in_terminal
+from sandctl.api.watching import AsyncWatch, Watch
 from sandctl.channel.entries import FileInfo
-from sandctl.errors import ProcessNotFound
+from sandctl.errors import InvalidArgument, ProcessNotFound
 from sandctl.service.selection import Selection
 from sandctl.service.usage import Usage, usage_of
 from sandctl.trees.results import FileChange, Snapshot
@@ -43,7 +48,7 @@ class AsyncSandbox(Handle):
         self._core = self._router.core
         self._key = key
         self._allowlist = router.state.tool_allowlists.remember(key)
-        self._files = Files(self._router, key)
+        self._files = partial(Files, router, key)
         self._recorded = partial(file_call, router, key)
 
     @property
@@ -68,9 +73,12 @@ class AsyncSandbox(Handle):
         env: Mapping[str, str] | None = None,
         stdin: Data | None = None,
         max_output: int = MAX_OUTPUT,
+        user: str | None = None,
     ) -> ExecResult:
         """Runs a list as it is, and text of any length under `sh -c`. A non-zero exit is a result, not an error."""
-        execution = Execution(self._router, self._key, Invocation.of(command, cwd, env, timeout, stdin))
+        execution = Execution(
+            self._router, self._key, Invocation.of(command, cwd, env, timeout, stdin, user=user)
+        )
         return await collect(execution, arguments.size_of(max_output, "max_output"))
 
     def stream(
@@ -82,17 +90,23 @@ class AsyncSandbox(Handle):
         env: Mapping[str, str] | None = None,
         stdin: Data | None = None,
         interactive: bool = False,
+        user: str | None = None,
     ) -> AsyncStream:
         """As `exec`, with output as it comes and no cap. `interactive` keeps stdin open for `write`."""
-        invocation = partial(Invocation.of, command, cwd, env, timeout, stdin, interactive)
+        invocation = partial(Invocation.of, command, cwd, env, timeout, stdin, interactive, user)
         return AsyncStream(self._router, self._key, invocation)
 
     @on_core
     async def spawn(
-        self, command: CommandLine, *, cwd: Path | None = None, env: Mapping[str, str] | None = None
+        self,
+        command: CommandLine,
+        *,
+        cwd: Path | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
     ) -> AsyncProcess:
         """Starts a process that outlives this program."""
-        return await background.spawn(self._router, self._key, Invocation.of(command, cwd, env))
+        return await background.spawn(self._router, self._key, Invocation.of(command, cwd, env, user=user))
 
     @on_core
     async def processes(self) -> list[AsyncProcess]:
@@ -108,60 +122,113 @@ class AsyncSandbox(Handle):
         raise ProcessNotFound(f"{self._key} has no process {process_id!r}")
 
     @on_core
-    async def read_file(self, path: Path, *, max_bytes: int = MAX_READ) -> bytes:
-        with self._recorded("read", path):
-            return await self._files.read(path, max_bytes)
+    async def read_file(self, path: Path, *, max_bytes: int = MAX_READ, user: str | None = None) -> bytes:
+        with self._recorded("read", path, user=user):
+            return await self._files(user=user).read(path, max_bytes)
 
     @on_core
-    async def write_file(self, path: Path, data: Data, *, mode: int | None = None) -> None:
+    async def write_file(
+        self, path: Path, data: Data, *, mode: int | None = None, user: str | None = None
+    ) -> None:
         """All or nothing. It makes parent folders, and keeps an existing file's links, owner, attributes and mode."""
-        await self._write(path, Chunks(data), mode)
+        await self._write(path, Chunks(data), mode, user)
 
-    async def _write(self, path: Path, chunks: Chunks, mode: int | None) -> None:
-        with self._recorded("write", path):
-            await self._files.write(path, chunks, mode)
+    async def _write(self, path: Path, chunks: Chunks, mode: int | None, user: str | None) -> None:
+        with self._recorded("write", path, user=user):
+            await self._files(user=user).write(path, chunks, mode)
 
     @on_core
-    async def list_dir(self, path: Path = ".") -> list[FileInfo]:
+    async def list_dir(self, path: Path = ".", *, user: str | None = None) -> list[FileInfo]:
         """Sorted by name. A link is listed as a link."""
-        with self._recorded("list", path):
-            return await self._files.list(path)
+        with self._recorded("list", path, user=user):
+            return await self._files(user=user).list(path)
 
     @on_core
-    async def stat(self, path: Path) -> FileInfo:
-        """Follows links."""
-        with self._recorded("stat", path):
-            return await self._files.stat(path)
+    async def stat(self, path: Path, *, user: str | None = None) -> FileInfo:
+        """Follows links. Where the path is one, `target` says what it holds."""
+        with self._recorded("stat", path, user=user):
+            return await self._files(user=user).stat(path)
 
     @on_core
-    async def mkdir(self, path: Path) -> None:
+    async def mkdir(self, path: Path, *, user: str | None = None) -> None:
         """With its parents. One that exists is no error."""
-        with self._recorded("mkdir", path):
-            await self._files.mkdir(path)
+        with self._recorded("mkdir", path, user=user):
+            await self._files(user=user).mkdir(path)
 
     @on_core
-    async def remove_file(self, path: Path, *, recursive: bool = False) -> None:
+    async def remove_file(self, path: Path, *, recursive: bool = False, user: str | None = None) -> None:
         """A file, a link or an empty folder; with `recursive`, a whole tree."""
-        with self._recorded("remove", path):
-            await self._files.remove(path, recursive)
+        with self._recorded("remove", path, user=user):
+            await self._files(user=user).remove(path, recursive)
 
     @on_core
-    async def copy_to(self, source: Path, destination: Path) -> None:
+    async def copy_to(self, source: Path, destination: Path, *, user: str | None = None) -> None:
         """From the host. The copy is named `destination`, or goes inside it where that is `.`,
         ends in `/`, or where a file is copied to a folder. Folders merge.
         """
-        with self._recorded("copy-to", source, destination):
-            await copying.copy_to(self._router, self._key, source, destination)
+        with self._recorded("copy-to", source, destination, user=user):
+            await copying.copy_to(self._router, self._key, source, destination, user)
 
     @on_core
     async def copy_from(
-        self, source: Path, destination: Path, *, max_bytes: int = copying.MAX_COPY
+        self, source: Path, destination: Path, *, max_bytes: int = copying.MAX_COPY, user: str | None = None
     ) -> list[str]:
         """To the host, named as by `copy_to`. Returns what was left out: devices, pipes, links that lead outside,
         and names that the host's disk refuses or takes for another's.
         """
-        with self._recorded("copy-from", source, destination):
-            return await copying.copy_from(self._router, self._key, source, destination, max_bytes)
+        with self._recorded("copy-from", source, destination, user=user):
+            return await copying.copy_from(self._router, self._key, source, destination, max_bytes, user)
+
+    @on_core
+    async def rename(self, source: Path, destination: Path, *, user: str | None = None) -> None:
+        """`destination` is the new name, and a file that has it is replaced. It makes parent folders."""
+        with self._recorded("rename", source, destination, user=user):
+            await self._files(user=user).rename(source, destination)
+
+    def watch(self, path: Path = ".", *, recursive: bool = False, user: str | None = None) -> AsyncWatch:
+        """A `FileChange` for each change in the folder from now on. A rename is a removal and an addition."""
+        return AsyncWatch(self._router, self._key, path, recursive, user)
+
+    def terminal(
+        self,
+        command: CommandLine | None = None,
+        *,
+        cols: int = 80,
+        rows: int = 24,
+        cwd: Path | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+    ) -> AsyncTerminal:
+        """Runs a command in a terminal. By default that is bash, or sh."""
+        invocation = partial(in_terminal, command, cols, rows, cwd, env, user)
+        return AsyncTerminal(AsyncStream(self._router, self._key, invocation))
+
+    @on_core
+    async def run_code(
+        self,
+        code: str,
+        *,
+        context: str | None = None,
+        timeout: float | None = 300,
+        max_output: int = MAX_OUTPUT,
+    ) -> CodeResult:
+        """Runs Python on a Jupyter kernel, which keeps its variables between calls. Each `context` has its own.
+
+        Past `timeout` or `max_output` the cell is interrupted. An error in the code is a result, and is not raised.
+        """
+        if not isinstance(code, str):
+            raise InvalidArgument(f"code must be text, not {type(code).__name__}")
+        if re.search("[\ud800-\udfff]", code):
+            raise InvalidArgument(
+                "code holds half of a surrogate pair; write it as an escape, or leave it out"
+            )
+        limits = arguments.seconds_of(timeout), arguments.size_of(max_output, "max_output")
+        return await run_cell(Cell(self._router, self._key, code, Context(context), *limits))
+
+    @on_core
+    async def end_kernel(self, context: str | None = None) -> None:
+        """Frees its memory. The next cell in that context starts afresh."""
+        await end_kernel(self._router, self._key, Context(context))
 
     def _snapshotting(self) -> "Snapshotting":
         from sandctl.api.snapshotting import Snapshotting
@@ -279,18 +346,36 @@ class Sandbox(BlockingHandle[AsyncSandbox]):
         env: Mapping[str, str] | None = None,
         stdin: Data | None = None,
         interactive: bool = False,
+        user: str | None = None,
     ) -> Stream:
         """As `exec`, with output as it comes and no cap. `interactive` keeps stdin open for `write`."""
         return Stream(
             self._handle.stream(
-                command, timeout=timeout, cwd=cwd, env=env, stdin=stdin, interactive=interactive
+                command, timeout=timeout, cwd=cwd, env=env, stdin=stdin, interactive=interactive, user=user
             )
         )
 
-    def write_file(self, path: Path, data: Data, *, mode: int | None = None) -> None:
+    def watch(self, path: Path = ".", *, recursive: bool = False, user: str | None = None) -> Watch:
+        """A `FileChange` for each change in the folder from now on. A rename is a removal and an addition."""
+        return Watch(self._handle.watch(path, recursive=recursive, user=user))
+
+    def terminal(
+        self,
+        command: CommandLine | None = None,
+        *,
+        cols: int = 80,
+        rows: int = 24,
+        cwd: Path | None = None,
+        env: Mapping[str, str] | None = None,
+        user: str | None = None,
+    ) -> Terminal:
+        """Runs a command in a terminal. By default that is bash, or sh."""
+        return Terminal(self._handle.terminal(command, cols=cols, rows=rows, cwd=cwd, env=env, user=user))
+
+    def write_file(self, path: Path, data: Data, *, mode: int | None = None, user: str | None = None) -> None:
         """All or nothing. It makes parent folders, and keeps an existing file's links, owner, attributes and mode."""
         chunks = Chunks(data)
-        chunks.read_here(self._core, partial(self._handle._write, path, chunks, mode))
+        chunks.read_here(self._core, partial(self._handle._write, path, chunks, mode, user))
 
     exec = blocking(AsyncSandbox.exec)
     spawn = blocking_as(AsyncSandbox.spawn, Process)
@@ -301,6 +386,9 @@ class Sandbox(BlockingHandle[AsyncSandbox]):
     stat = blocking(AsyncSandbox.stat)
     mkdir = blocking(AsyncSandbox.mkdir)
     remove_file = blocking(AsyncSandbox.remove_file)
+    rename = blocking(AsyncSandbox.rename)
+    run_code = blocking(AsyncSandbox.run_code)
+    end_kernel = blocking(AsyncSandbox.end_kernel)
     copy_to = blocking(AsyncSandbox.copy_to)
     copy_from = blocking(AsyncSandbox.copy_from)
     snapshot = blocking(AsyncSandbox.snapshot)

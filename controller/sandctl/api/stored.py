@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 
 from sandctl.channel import entries
 from sandctl.channel.entries import FileInfo
-from sandctl.channel.resident.files import record
+from sandctl.channel.resident.files import entry_record, record
 from sandctl.errors import FileError, file_error
 from sandctl.planning import labels
 from sandctl.reconcile.context import Context
@@ -71,7 +71,7 @@ class Stored:
                 raise file_error("ENOTDIR", path)
             self._require_allowed(found, _ENTER)
             with os.scandir(descriptor) as listed:
-                return entries.parse((record(e.name, e.stat(follow_symlinks=False)) for e in listed), path)
+                return entries.parse((entry_record(entry, descriptor) for entry in listed), path)
 
     def _steps(self, path: str) -> list[str]:
         """From the storage's own folder. No other mount may be at the path, above it or in it."""

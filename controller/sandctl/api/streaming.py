@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator
 from contextlib import closing, suppress
 from typing import Any, Self
 
+from sandctl.api.arguments import signal_of
 from sandctl.api.calling import BlockingHandle, Handle, clean_up
 from sandctl.api.chunks import Chunks
 from sandctl.api.execution import Execution, Invocation
@@ -56,6 +57,11 @@ class AsyncStream(Handle):
     async def close_stdin(self) -> None:
         with self._outliving_manager():
             await self._core.awaited(self._close_stdin())
+
+    async def send_signal(self, signal: int | str) -> None:
+        """To the command, and all that it has started."""
+        with self._outliving_manager():
+            await self._core.awaited(self._send_signal(signal))
 
     async def close(self) -> None:
         await clean_up(self._core, self._close())
@@ -129,6 +135,10 @@ class AsyncStream(Handle):
         self._input_ended = True
         await (await self._started()).close_stdin()
 
+    async def _send_signal(self, signal: int | str) -> None:
+        number = signal_of(signal)
+        await (await self._started()).send_signal(number)
+
     async def _close(self) -> None:
         if self._execution:
             await self._execution.close()
@@ -169,6 +179,11 @@ class Stream(BlockingHandle[AsyncStream]):
     def close_stdin(self) -> None:
         with suppress(ManagerClosed):
             self._core.run(self._handle._close_stdin())
+
+    def send_signal(self, signal: int | str) -> None:
+        """To the command, and all that it has started."""
+        with suppress(ManagerClosed):
+            self._core.run(self._handle._send_signal(signal))
 
     def close(self) -> None:
         with suppress(ManagerClosed):

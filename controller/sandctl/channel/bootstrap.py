@@ -55,5 +55,15 @@ def command(package: str, modules: Sequence[str], *arguments: str) -> list[str]:
     return [*_PYTHON, _LOAD + _FROM_ARGUMENTS, str(len(arguments)), *arguments, *sources]
 
 
+def resident(module: str, *arguments: str) -> list[str]:
+    return command(_RESIDENT, (module,), *arguments)
+
+
+def kernel_keeper(*arguments: str) -> list[str]:
+    """Unlike the rest, it needs what is installed in the sandbox."""
+    argv = command(_RESIDENT, ("wire", "counters", "kernels"), *arguments)
+    return [word for word in argv[: len(_PYTHON)] if word not in ("-I", "-S")] + argv[len(_PYTHON) :]
+
+
 def archiver(verb: str, folder: str) -> list[str]:
     return command(_RESIDENT, ("replacement", "archives"), verb, folder)

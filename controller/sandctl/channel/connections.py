@@ -9,13 +9,14 @@ from sandctl.channel.execs import Execs
 from sandctl.channel.transport import Transport
 from sandctl.core import Core
 from sandctl.engine.protocol import Engine
-from sandctl.errors import ManagerClosed
+from sandctl.errors import ManagerClosed, OutcomeUnknown, Refused, UserRefused
 from sandctl.ids import ContainerId
 from sandctl.reporting import Reporter
 from sandctl.waiting import Shared
 
 _FIRST_RETRY, _LAST_RETRY = 2.0, 300.0
 _PING_PATIENCE = 10.0
+ROOT = ("root", "0")
 
 
 @dataclass
@@ -33,6 +34,7 @@ class Connections:
         self._reporter = reporter
         self._resident: dict[ContainerId, Transport] = {}
         self._plain: dict[ContainerId, Transport] = {}
+        self._roots: dict[ContainerId, Transport] = {}
         self._fallbacks: dict[ContainerId, _Fallback] = {}
         self._opening: Shared[Transport] = Shared()
 
@@ -59,6 +61,41 @@ class Connections:
         return _alive(self._plain.get(container_id)) or await self._opening.result(
             (container_id, "plain"), partial(self._open_plain, container_id)
         )
+
+    async def as_user(self, container_id: ContainerId, user: str, *, plain: bool = False) -> Transport:
+        """Root's is kept. Any other is the caller's to close, since that user may be removed, or made anew."""
+        if user not in ROOT or plain:
+            return await self._open_as(container_id, user, plain)
+
+        async def open_and_keep() -> Transport:
+            return self._keep(self._roots, container_id, await self._open_as(container_id, user, False))
+
+        return _alive(self._roots.get(container_id)) or await self._opening.result(
+            (container_id, "root"), open_and_keep
+        )
+
+    def is_kept(self, container_id: ContainerId, transport: Transport) -> bool:
+        return self._roots.get(container_id) is transport
+
+    async def _open_as(self, container_id: ContainerId, user: str, plain: bool) -> Transport:
+        from sandctl.channel.multiplexed import Multiplexed, NotStarted
+        from sandctl.channel.plain.transport import Plain
+
+        execs = Execs(self._core, self._engine, container_id, user)
+        unknown = UserRefused(f"the sandbox has no user {user}; add it to the image, or give a number")
+        try:
+            with suppress(NotStarted):
+                if not plain:
+                    return await Multiplexed.open(execs)
+            transport = await Plain.open(execs)
+        except Refused as error:
+            raise (unknown if "unable to find user" in error.message else error) from None
+        if await transport.ping(_PING_PATIENCE):
+            return transport
+        transport.close()
+        # Docker refuses a user only in the exec's output, so that is told apart from a container that has gone.
+        is_up = await (await self.to(container_id)).ping(_PING_PATIENCE)
+        raise unknown if is_up else OutcomeUnknown("the connection to the sandbox ended")
 
     def open_ahead(self, container_id: ContainerId) -> None:
         """From any thread. If it fails, the first use tries again, and reports that."""
@@ -117,7 +154,7 @@ class Connections:
         """From any thread but the loop's. One that is still opening ends with the core."""
 
         async def close_all() -> None:
-            for transport in (*self._resident.values(), *self._plain.values()):
+            for transport in (*self._resident.values(), *self._plain.values(), *self._roots.values()):
                 transport.close()
 
         if self._resident or self._plain:

@@ -9,8 +9,10 @@ from typing import Literal
 from sandctl.errors import ProtocolError, file_error
 
 MOST_ENTRIES = 500_000
-_RECORD = re.compile(rb"([0-9a-f]{1,8}) (\d{1,20}) (-?\d{1,20}(?:\.\d{1,9})?) \./([^/\0]{1,1024})/\n")
-_LONGEST_RECORD = 1100
+_RECORD = re.compile(
+    rb"([0-9a-f]{1,8}) (\d{1,20}) (-?\d{1,20}(?:\.\d{1,9})?) \./([^/\0]{1,1024})/((?:[0-9a-f]{2}){0,4096})\n"
+)
+_LONGEST_RECORD = 1100 + 2 * 4096
 _KINDS: dict[int, Literal["file", "dir", "symlink"]] = {
     stat.S_IFREG: "file",
     stat.S_IFDIR: "dir",
@@ -20,7 +22,9 @@ _KINDS: dict[int, Literal["file", "dir", "symlink"]] = {
 
 @dataclass(frozen=True, slots=True)
 class FileInfo:
-    """`mode` holds the permission bits alone; `modified` is in seconds since the epoch."""
+    """`mode` holds the permission bits alone; `modified` is in seconds since the epoch.
+    `target` is what a link holds, and None for anything else.
+    """
 
     name: str
     path: str
@@ -28,6 +32,7 @@ class FileInfo:
     size: int
     mode: int
     modified: float
+    target: str | None = None
 
     @property
     def is_dir(self) -> bool:
@@ -51,8 +56,9 @@ class Listing:
             whole = self._path if name == "." else f"{self._path.rstrip('/')}/{name}"
             kind: Literal["file", "dir", "symlink", "other"] = _KINDS.get(stat.S_IFMT(mode), "other")
             size, modified = int(record[2]), float(record[3])
+            target = bytes.fromhex(record[5].decode()).decode(errors="surrogateescape") or None
             self._entries.append(
-                FileInfo(whole.rpartition("/")[2], whole, kind, size, stat.S_IMODE(mode), modified)
+                FileInfo(whole.rpartition("/")[2], whole, kind, size, stat.S_IMODE(mode), modified, target)
             )
         self._buffer = buffer[at:]
         if len(self._entries) > MOST_ENTRIES:

@@ -13,15 +13,33 @@ from sandctl.engine.protocol import Engine, Exec
 from sandctl.errors import EngineError
 from sandctl.ids import ContainerId
 from sandctl.waiting import Changes
+from sandctl_policy.paths import SANDBOX_HOME
 
 # Each takes one of the core's few threads, and other sandboxes need some too.
 _STARTS_AT_ONCE = 4
+# Another user must not be led by what the sandbox's own can write: its home, or the end of its PATH.
+_AS_ANOTHER = f"""
+set -f; IFS=:; kept=
+for part in $PATH; do case $part in {SANDBOX_HOME}/*) ;; *) kept=$kept:$part;; esac; done
+PATH=${{kept#:}}; unset IFS
+if [ -z "$0" ]; then
+  HOME=/
+  while read -r key value rest; do [ "$key" != Uid: ] || own=$value; done </proc/self/status
+  [ ! -r /etc/passwd ] ||
+    while IFS=: read -r name x id group about home rest; do [ "$id" != "$own" ] || HOME=$home; done </etc/passwd
+fi
+program=$(PATH=/usr/local/bin:/usr/bin:/bin command -v "$1") || exit 127
+shift; exec "$program" "$@"
+"""
 
 
 class Execs:
     """Starts them in one container. A caller that is cancelled meanwhile would lose its process, so none may be."""
 
-    def __init__(self, core: Core, engine: Engine, container_id: ContainerId) -> None:
+    def __init__(
+        self, core: Core, engine: Engine, container_id: ContainerId, user: str | None = None
+    ) -> None:
+        self._user = user
         self._core = core
         self._engine = engine
         self._container_id = container_id
@@ -30,9 +48,11 @@ class Execs:
     async def start(
         self, argv: Sequence[str], env: Mapping[str, str] | None = None, *, tty: bool = False
     ) -> "Streams":
+        if self._user:
+            argv = ["/bin/sh", "-c", _AS_ANOTHER, "given" * ("HOME" in (env or ())), *argv]
         async with self._turns:
             process = await self._core.blocking(
-                self._engine.exec, self._container_id, argv, env=env, cwd="/", tty=tty
+                self._engine.exec, self._container_id, argv, env=env, cwd="/", tty=tty, user=self._user
             )
         try:
             return Streams(self._core, process, tty)

@@ -228,7 +228,11 @@ def _privileges(spec: ContainerSpec, evidence: Evidence) -> Iterator[LimitHit]:
             key := "docker.user",
             f'Commands can\'t run as root; install under {HOME}, add to the image, or set {key} to "0:0".',
         )
-    if is_root and spec.cap_drop and any(True for _ in _paths("operation not permitted", evidence)):
+    if (
+        is_root
+        and spec.cap_drop
+        and (denied or any(True for _ in _paths("operation not permitted", evidence)))
+    ):
         yield LimitHit(
             key := "docker.capDrop",
             f"Root may lack a capability that this needs; take it out of {key} (now {', '.join(spec.cap_drop)}).",

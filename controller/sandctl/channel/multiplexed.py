@@ -1,8 +1,9 @@
 """The transport that speaks to the resident program."""
 
 import asyncio
+import errno
 from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable
-from contextlib import aclosing, suppress
+from contextlib import aclosing, closing, suppress
 from functools import partial
 from typing import Any
 
@@ -88,7 +89,7 @@ class Multiplexed:
         if not await self._answers({"op": "end", "tree": marker}, _CANCEL_PATIENCE):
             await sweep(self._execs, [marker])
 
-    async def connect(self, port: int) -> Running | None:
+    async def connect(self, port: int | str) -> Running | None:
         return await self._connection(self._link.open({"op": "connect", "port": port}))
 
     def accept(self, path: str, *, lead: bool) -> Callable[[], Awaitable[Running | None]]:
@@ -140,6 +141,18 @@ class Multiplexed:
 
     async def remove(self, path: str, *, recursive: bool) -> None:
         await self._simply({"op": "remove", "path": path, "recursive": recursive})
+
+    async def rename(self, path: str, to: str) -> None:
+        try:
+            await self._simply({"op": "rename", "path": path, "to": to})
+        except FileError as error:
+            if error.errno != errno.EXDEV:
+                raise
+            from sandctl.channel.plain.transport import Plain
+
+            # A copy may be long, and would hold up the program's other calls.
+            with closing(await Plain.open(self._execs)) as plain:
+                await plain.rename(path, to)
 
     def packer(self, folder: str) -> Program:
         return bootstrap.archiver("pack", folder), {}

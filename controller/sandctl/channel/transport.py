@@ -96,8 +96,8 @@ class Transport(Protocol):
     async def end(self, marker: str) -> None:
         """Ends the tree of a command that was detached, by any process."""
 
-    async def connect(self, port: int) -> Running | None:
-        """To the sandbox's loopback. None where nothing listens. Empty output says that it sends no more."""
+    async def connect(self, port: int | str) -> Running | None:
+        """To the sandbox's loopback, or a socket's path. None where nothing listens. Empty output is its end."""
 
     def accept(self, path: str, *, lead: bool) -> Callable[[], Awaitable[Running | None]] | None:
         """Listens at `path` in the sandbox, and gives a function that waits for one connection. None where it can't."""
@@ -116,6 +116,9 @@ class Transport(Protocol):
     async def make_folder(self, path: str) -> None: ...
 
     async def remove(self, path: str, *, recursive: bool) -> None: ...
+
+    async def rename(self, path: str, to: str) -> None:
+        """As the system's own, but it makes parents, and can cross to another file system."""
 
     def packer(self, folder: str) -> Program:
         """A command that writes the folder's contents as a tar archive."""

@@ -160,10 +160,20 @@ def _has_ended(process: "Process") -> bool:
         return True
 
 
-def kill(context: typer.Context, process_id: Id, config: options.Config = None) -> None:
+def kill(
+    context: typer.Context,
+    process_id: Id,
+    config: options.Config = None,
+    signal: Annotated[
+        str | None,
+        typer.Option("--signal", "-s", metavar="NAME", help="Only send this, such as TERM or HUP."),
+    ] = None,
+) -> None:
     """End a background process, and all that it started.
 
     Example: sandctl kill 3f9c
     """
     with _process(context, config, process_id) as process:
-        process.kill()
+        process.kill() if signal is None else process.send_signal(
+            int(signal) if signal.isdecimal() else signal
+        )

@@ -13,6 +13,7 @@ from sandctl.cli import (
     diagnose,
     history,
     images,
+    inside,
     manage,
     openclaw,
     options,
@@ -37,10 +38,13 @@ _PANELS: dict[str, list[Any]] = {
     "Use": [
         use.exec_,
         use.shell,
+        inside.run_code,
         background.ps,
         background.logs,
         background.kill,
         use.cp,
+        inside.mv,
+        inside.changes,
         ports.forward,
         ports.browser,
         use.mcp,
@@ -83,7 +87,7 @@ def build_app(*only: str) -> typer.Typer:
     )
     app.callback()(_root)
     commands = {
-        command.__name__.rstrip("_"): (panel, command)
+        command.__name__.rstrip("_").replace("_", "-"): (panel, command)
         for panel, listed in _PANELS.items()
         for command in listed
     }

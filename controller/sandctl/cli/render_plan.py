@@ -27,6 +27,7 @@ _PAST = {
 }
 _LISTS = (
     "agents",
+    "allowUsers",
     "tools.",
     "egress.allow",
     "credentials.",

@@ -24,13 +24,13 @@ if TYPE_CHECKING:
     from sandctl.service.selection import Selection
     from sandctl.store.events import Way
 
-_SHELL = ["sh", "-c", "command -v bash >/dev/null && exec bash; exec sh"]
 _WHY_LEFT_OUT = "a device, a pipe, a link that leads outside the copy, or a name that this disk refuses or takes for another's"
 _PREFIXES = ("sandbox:", ":")
 Env = Annotated[
     list[str] | None,
     typer.Option("--env", "-e", metavar="NAME[=V]", help="Set a variable; with no value, pass yours on."),
 ]
+As = Annotated[str | None, typer.Option("--as", metavar="USER", help="Run as a user that allowUsers lists.")]
 Workdir = Annotated[str | None, typer.Option("--workdir", "-w", metavar="DIR", help="Where it starts.")]
 
 
@@ -48,7 +48,7 @@ def using(
 
 
 @contextmanager
-def _own_failures() -> Iterator[None]:
+def own_failures() -> Iterator[None]:
     """Every other status may be the command's."""
     try:
         yield
@@ -72,7 +72,7 @@ def _packed(variable: str | None) -> dict[str, str]:
     raise InvalidArgument(f"--env-json {variable}: set that variable to a JSON object")
 
 
-def _seconds(text: str | None) -> float | None:
+def timeout_of(text: str | None) -> float | None:
     try:
         return None if text is None else parse_duration(text) or None
     except ValueError as error:
@@ -100,6 +100,7 @@ def exec_(
     ] = False,
     # For OpenClaw's plugin. A model's variables must not be this process's own, nor show in a list of processes.
     env_json: Annotated[str | None, typer.Option("--env-json", metavar="VARIABLE", hidden=True)] = None,
+    run_as: As = None,
 ) -> None:
     """Run a command in a sandbox. Exits as it does; with 124 on a timeout, 125 where sandctl fails.
 
@@ -111,14 +112,16 @@ def exec_(
     from sandctl.cli.attach import attach
     from sandctl.service.selection import Selection
 
-    seconds = _seconds(timeout)
+    seconds = timeout_of(timeout)
     if detach and (interactive or tty or seconds):
         message = "it can't go with -i, -t or --timeout; for a limit, run the command under `timeout`"
         raise typer.BadParameter(message, param_hint="--detach")
     if tty:
         invoker.get().require_own_process()
-    with _own_failures():
-        invocation = Invocation.of(command, workdir, _packed(env_json) | _variables(env), seconds)
+    with own_failures():
+        invocation = Invocation.of(
+            command, workdir, _packed(env_json) | _variables(env), seconds, user=run_as
+        )
         if env_json:
             invocation = replace(invocation, recorded_as=Subject("command", command, "openclaw"))
         with using(context, config, Selection(agent, session, user, chat)) as (router, key):
@@ -140,14 +143,16 @@ def shell(
     chat: options.Chat = None,
     env: Env = None,
     workdir: Workdir = None,
+    run_as: As = None,
 ) -> None:
     """Open a shell in a sandbox: bash where its image has it, else sh.
 
     Example: sandctl shell --agent work
     """
-    exec_(
-        context, _SHELL, config, agent, session, user, chat, True, os.isatty(0) and os.isatty(1), env, workdir
-    )
+    from sandctl.api.terminals import SHELL
+
+    tty = os.isatty(0) and os.isatty(1)
+    exec_(context, SHELL, config, agent, session, user, chat, True, tty, env, workdir, run_as=run_as)
 
 
 def _in_sandbox(path: str) -> str | None:
@@ -200,7 +205,7 @@ def mcp(
     user: options.User = None,
     chat: options.Chat = None,
 ) -> None:
-    """Serve MCP on stdio: exec, process, read, write and edit in one sandbox, for an agent on the host.
+    """Serve MCP on stdio: exec, run_code, process, read, write and edit in one sandbox, for an agent on the host.
 
     Example: claude mcp add sandbox -- sandctl mcp --agent work
     """

@@ -49,6 +49,7 @@ def capture(
     *,
     env: Mapping[str, str] | None = None,
     cwd: str | None = None,
+    user: str | None = None,
     tick: Callable[[float], None] = lambda elapsed: None,
     leaves_daemons: bool = False,
 ) -> Captured:
@@ -59,7 +60,11 @@ def capture(
     token = token_hex(12)
     ending = re.compile(rb"%s (\d+)\.\n" % token.encode())
     process = engine.exec(
-        container_id, ["sh", "-c", _TELL_END, token, *argv] if leaves_daemons else argv, env=env, cwd=cwd
+        container_id,
+        ["sh", "-c", _TELL_END, token, *argv] if leaves_daemons else argv,
+        env=env,
+        cwd=cwd,
+        user=user,
     )
     started, splitter, tail = time.monotonic(), Splitter(), bytearray()
     with ExitStack() as stack:

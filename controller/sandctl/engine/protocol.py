@@ -240,6 +240,7 @@ class Engine(Protocol):
         env: Mapping[str, str] | None = None,
         cwd: str | None = None,
         tty: bool = False,
+        user: str | None = None,
     ) -> Exec: ...
 
     def events(self) -> Events: ...

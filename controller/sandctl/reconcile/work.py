@@ -66,7 +66,8 @@ class Work:
         return set(marked) - self._probe(container_id, marked)
 
     def _probe(self, container_id: ContainerId, marked: list[str]) -> set[str]:
-        alive = surviving(self._engine, container_id, marked) if marked else set()
+        owned = self._processes.by_user(container_id, marked).items()
+        alive = set[str]().union(*(surviving(self._engine, container_id, ids, user) for user, ids in owned))
         for ended in set(marked) - alive:
             self._processes.unmark(container_id, ended)
         now = time.monotonic()

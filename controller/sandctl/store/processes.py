@@ -3,6 +3,7 @@
 import os
 import shutil
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 
@@ -20,6 +21,7 @@ class Spawned:
     container_id: ContainerId
     command: list[str]
     started_at: float
+    user: str | None = None
 
 
 class Processes:
@@ -37,13 +39,15 @@ class Processes:
             os.path.join(private_folder(self._records(key)), process.id), asdict(process), durable=False
         )
         folder = private_folder(os.path.join(private_folder(self._marks), process.container_id))
-        write_bytes(os.path.join(folder, process.id), b"", durable=False)
+        write_bytes(os.path.join(folder, process.id), (process.user or "").encode(), durable=False)
 
     def of(self, key: SandboxKey) -> list[Spawned]:
         """Oldest first."""
         folder = self._records(key)
         stored = filter(None, (read_json(os.path.join(folder, name)) for name in names_in(folder)))
-        found = [Spawned(s["id"], s["container_id"], s["command"], s["started_at"]) for s in stored]
+        found = [
+            Spawned(s["id"], s["container_id"], s["command"], s["started_at"], s.get("user")) for s in stored
+        ]
         return sorted(found, key=lambda process: process.started_at)
 
     def drop(self, key: SandboxKey, process_id: str) -> None:
@@ -51,6 +55,17 @@ class Processes:
 
     def marked(self, container_id: ContainerId) -> list[str]:
         return names_in(os.path.join(self._marks, container_id))
+
+    def by_user(self, container_id: ContainerId, marked: Iterable[str]) -> dict[str | None, list[str]]:
+        """Only its own user can see a process's marker."""
+        found: dict[str | None, list[str]] = {}
+        for process_id in marked:
+            with (
+                suppress(FileNotFoundError),
+                open(os.path.join(self._marks, container_id, process_id)) as mark,
+            ):
+                found.setdefault(mark.read() or None, []).append(process_id)
+        return found
 
     def unmark(self, container_id: ContainerId, process_id: str) -> None:
         if self._writable:

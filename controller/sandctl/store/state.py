@@ -14,6 +14,7 @@ from sandctl.store.grants import Grants
 from sandctl.store.health import Healths
 from sandctl.store.home import require_original
 from sandctl.store.instance import Instance
+from sandctl.store.kernels import Kernels
 from sandctl.store.locks import Locks
 from sandctl.store.notes import Notes
 from sandctl.store.processes import Processes
@@ -45,6 +46,7 @@ class State:
         self.rollouts = Rollouts(folder, self.targets_of)
         self.healths = Healths(folder, self.instance.id)
         self.notes = Notes(folder, self.instance.id)
+        self.kernels = Kernels(folder, self.instance.id)
         self.claims = Claims(folder, self.instance.id)
         self.processes = Processes(folder, self.instance.id, writable=writable)
         self.grants = Grants(folder, self.instance.id)

@@ -35,7 +35,7 @@ _OTHERWISE = {
     "ports": _PORTS,
     "networks": "name one network in docker.network, or allow hosts in egress.allow",
     "restart": "`sandctl watch` restarts a sandbox, and `alwaysOn: true` keeps it from stopping when idle",
-    "securityopt": "no-new-privileges is always set; for profiles, use docker.seccompProfile and docker.apparmorProfile",
+    "securityopt": "no-new-privileges is set for you; for profiles, use docker.seccompProfile and docker.apparmorProfile",
     "shmsize": 'write docker.tmpfs: [/tmp, /var/tmp, /run, "/dev/shm:size=1g"], with your size',
     **dict.fromkeys(("privileged", "devices", "pid", "ipc"), "a sandbox never gets that; remove it"),
     **dict.fromkeys(("init", "tty", "stdinopen", "healthcheck"), "sandctl sees to that itself; remove it"),

@@ -281,6 +281,7 @@ _FORMS: dict[str, Callable[[Any], Any]] = {
     "egress": lambda value: str(Entry.parse(value)),
     "host": _host,
     "ignore": _ignore,
+    "login": _matching(r"[\w*][\w.*$-]{0,63}", "a user's name or id, such as root, or a pattern with *"),
     "image": _matching(
         r"([\w.-]+(:\d+)?/)?[a-z0-9][a-z0-9._/-]*(:\w[\w.-]{0,127})?(@sha256:[0-9a-f]{64})?",
         "an image such as example.org/team/agent:1, with its name in lower case",

@@ -172,6 +172,12 @@ SANDBOX = section(
     pool=count(
         "Started spares to keep for new sessions and chats that have a private workspace.", 0, 0, 1000
     ),
+    allowUsers=or_single(
+        texts(
+            "Other users that a call may run as, such as `root`: names, ids, or patterns with `*`.",
+            form="login",
+        )
+    ),
     disk=liftable(quantity("The most that its private workspace and home may hold together.", "memory")),
     seed=text(
         "A folder to copy into each new private workspace. It is kept as the snapshot `seed`.", form="path"

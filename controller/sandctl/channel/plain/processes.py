@@ -81,11 +81,13 @@ def finder(markers: Sequence[str]) -> Program:
     return unseen(_FIND, markers)
 
 
-def surviving(engine: Engine, container_id: ContainerId, markers: Sequence[str]) -> set[str]:
+def surviving(
+    engine: Engine, container_id: ContainerId, markers: Sequence[str], user: str | None = None
+) -> set[str]:
     """Those that some process still carries. Where that can't be told, all of them."""
     with suppress(EngineError):
         argv, env = finder(markers)
-        found = capture(engine, container_id, argv, PATIENCE, env=env)
+        found = capture(engine, container_id, argv, PATIENCE, env=env, cwd="/", user=user)
         if found.exit_code == 0:
             return set(markers) & set(found.output.split())
     try:

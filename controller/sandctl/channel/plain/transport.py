@@ -45,10 +45,17 @@ regular() { [ ! -d "$1" ] || fail "Is a directory"; [ ! -e "$1" ] || [ -f "$1" ]
 """
 )
 _READ = 'regular "$1"; head -c 0 "$1"; if [ "$2" = 1 ]; then head -c "$3" "$1"; else tail -c "+$2" "$1" | head -c "$3"; fi'
-_STAT = """stat -L -c '%f %s %Y ././' "$1" """
-_LIST = (
-    """stat -L "$1/." >/dev/null; cd "$1"; find . -mindepth 1 -maxdepth 1 -exec stat -c '%f %s %Y %n/' {} +"""
-)
+_TARGET = """readlink -n "$link" | od -An -v -tx1 | tr -d ' \\n'; echo"""
+_STAT = f"""link=$1; found=$(stat -L -c '%f %s %Y ././' "$1"); printf %s "$found"; {_TARGET}"""
+_LIST = f"""
+stat -L "$1/." >/dev/null; cd "$1"
+find . -mindepth 1 -maxdepth 1 ! -type l -exec stat -c '%f %s %Y %n/' {{}} +
+for link in ./* ./.*; do
+  [ -L "$link" ] || continue
+  printf '%s %s/' "$(stat -c '%f %s %Y' "$link")" "$link"; {_TARGET}
+done
+"""
+_RENAME = 'stat "$1" >/dev/null; mkdir -p "${2%/*}/"; [ "$1" = "$2" ] || mv -fT "$1" "$2"'
 _REMOVE = """
 stat "$1" >/dev/null
 if [ -L "$1" ] || [ ! -d "$1" ]; then rm -f "$1"; elif [ "$2" ]; then rm -rf "$1"; else rmdir "$1"; fi
@@ -111,7 +118,9 @@ class Plain:
     async def end(self, marker: str) -> None:
         await self._guard.end(marker)
 
-    async def connect(self, port: int) -> PlainCommand | None:
+    async def connect(self, port: int | str) -> PlainCommand | None:
+        if isinstance(port, str):
+            return None
         argv, env = unseen(SHIELD + _CONNECT, [str(port)])
         running, connected = await self.run(Command(argv, "/", env, has_stdin=True, expendable=False)), False
         try:
@@ -194,6 +203,9 @@ class Plain:
 
     async def remove(self, path: str, *, recursive: bool) -> None:
         await self._simply(_REMOVE, path, "recursive" if recursive else "")
+
+    async def rename(self, path: str, to: str) -> None:
+        await self._simply(_RENAME, path, to)
 
     def packer(self, folder: str) -> Program:
         return unseen(SHIELD + 'cd "$1" && exec tar -c -f - .', [folder])

@@ -45,13 +45,22 @@ def write(call: Call, request: Request) -> Task:
     return {}
 
 
-def record(name: str, found: os.stat_result) -> bytes:
-    """As `stat -c '%f %s %Y %n/'` prints it. No name holds a slash."""
-    return os.fsencode(f"{found.st_mode:x} {found.st_size} {found.st_mtime:.6f} ./{name}/\n")
+def record(name: str, found: os.stat_result, target: str = "") -> bytes:
+    """As `stat -c '%f %s %Y %n/'` prints it, and then a link's target in hex. No name holds a slash."""
+    fields = f"{found.st_mode:x} {found.st_size} {found.st_mtime:.6f}"
+    return os.fsencode(f"{fields} ./{name}/{os.fsencode(target).hex()}\n")
+
+
+def entry_record(entry: os.DirEntry[str], folder: int | None = None) -> bytes:
+    """`folder` is the descriptor that it was listed by, if any."""
+    target = os.readlink(entry.path, dir_fd=folder) if entry.is_symlink() else ""
+    return record(entry.name, entry.stat(follow_symlinks=False), target)
 
 
 def describe(call: Call, request: Request) -> Task:
-    yield from call.send_in_turn(record(".", os.stat(request["path"])))
+    path = request["path"]
+    target = os.readlink(path) if os.path.islink(path) else ""
+    yield from call.send_in_turn(record(".", os.stat(path), target))
     return {}
 
 
@@ -71,7 +80,7 @@ def list_folder(call: Call, request: Request) -> Task:
     with os.scandir(request["path"]) as entries:
         for entry in entries:
             with suppress(FileNotFoundError):
-                records.append(record(entry.name, entry.stat(follow_symlinks=False)))
+                records.append(entry_record(entry))
             if len(records) == _ENTRIES_A_TURN:
                 yield from call.send_in_turn(b"".join(records))
                 records = []
@@ -81,6 +90,14 @@ def list_folder(call: Call, request: Request) -> Task:
 
 def make_folder(call: Call, request: Request) -> Task:
     os.makedirs(request["path"], exist_ok=True)
+    yield from ()
+    return {}
+
+
+def rename(call: Call, request: Request) -> Task:
+    os.lstat(request["path"])
+    os.makedirs(os.path.dirname(request["to"]), exist_ok=True)
+    os.rename(request["path"], request["to"])
     yield from ()
     return {}
 

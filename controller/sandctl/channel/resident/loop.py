@@ -39,6 +39,7 @@ _OPERATIONS: dict[str, Callable[[Call, Request], Task]] = {
     "list": files.list_folder,
     "mkdir": files.make_folder,
     "remove": files.remove,
+    "rename": files.rename,
 }
 
 

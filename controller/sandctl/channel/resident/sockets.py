@@ -37,6 +37,11 @@ def is_free(port: int) -> bool:
 def connect(call: Call, request: Request) -> Task:
     import socket
 
+    if isinstance(request["port"], str):
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.setblocking(False)
+            connection.connect(request["port"])
+            return (yield from _carry(call, connection))
     for family, host in ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1")):
         try:
             connection = socket.socket(family)

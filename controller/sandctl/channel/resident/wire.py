@@ -24,6 +24,9 @@ WINDOW = 1024 * 1024
 FRAME_COST = 128
 REFUND_AT = WINDOW // 4
 
+NO_KERNEL = 3
+"""The exit status of a kernel's keeper, where that kernel is not installed."""
+
 MARKER = "SANDCTL_COMMAND"
 """Set for each command, and inherited: it finds a child that has left the process group."""
 

@@ -226,6 +226,7 @@ class DockerEngine:
         env: Mapping[str, str] | None = None,
         cwd: str | None = None,
         tty: bool = False,
+        user: str | None = None,
     ) -> Exec:
         payload = {
             **dict.fromkeys(("AttachStdin", "AttachStdout", "AttachStderr"), True),
@@ -234,6 +235,8 @@ class DockerEngine:
             "WorkingDir": cwd or "",
             "Tty": tty,
             "DetachKeys": NO_DETACHING,
+            # An id that the image does not know would be put in root's group.
+            **({"User": f"{user}:{user}" if user.isdigit() else user} if user else {}),
         }
         return DockerExec(self._client, self._post(container_id, "exec", payload)["Id"], tty)
 

@@ -116,7 +116,8 @@ def _is_relabelled(mount: Mount) -> bool:
 
 
 def _security_options(spec: ContainerSpec) -> list[str]:
-    options = ["no-new-privileges"]
+    # Under it, Docker gives a call as root none of the capabilities that the policy has left to root.
+    options = [] if spec.allows_root and "ALL" not in spec.cap_drop else ["no-new-privileges"]
     if spec.seccomp:
         options.append(f"seccomp={spec.seccomp_content or spec.seccomp}")
     if spec.apparmor:

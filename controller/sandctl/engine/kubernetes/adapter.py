@@ -244,7 +244,10 @@ class KubernetesEngine:
         env: Mapping[str, str] | None = None,
         cwd: str | None = None,
         tty: bool = False,
+        user: str | None = None,
     ) -> Exec:
+        if user:
+            raise EngineError("every command in a Pod runs as the Pod's own user")
         # The cluster would accept the stream first, and only then say so.
         if self.inspect(container_id).status != "running":
             raise EngineError(f"the Pod {container_id} is not running")

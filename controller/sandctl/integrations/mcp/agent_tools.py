@@ -21,6 +21,7 @@ from sandctl_policy.errors import SandctlError
 
 # What a model can use of one answer.
 _SHOWN = 50_000
+_PICTURES, _MOST_PICTURES = ("image/png", "image/jpeg"), 10
 _LARGEST_TEXT = 16 * 1024 * 1024
 _NOT_UTF8 = "\n[this file is not UTF-8, and \ufffd stands for the other bytes; `edit` keeps them, and `write` would not]"
 Where = Annotated[str, Field(description="A path in the sandbox. A relative one starts at its workdir.")]
@@ -78,6 +79,33 @@ class _Tools:
             _report(ending, running.limits, **{name: str(text) for name, text in shown.items()}),
             failed=running.exit_code != 0,
         )
+
+    async def run_code(
+        self,
+        code: Annotated[str, Field(description="Python, as in a notebook's cell.")],
+        context: Annotated[str | None, Field(description="Each name has variables of its own.")] = None,
+        timeout: Annotated[float, Field(gt=0, description="Seconds. It is then interrupted.")] = 300,
+    ) -> types.CallToolResult:
+        """Run Python in the sandbox. Variables are kept between calls, and plots come back as images."""
+        ran = await self._box.run_code(code, context=context, timeout=timeout)
+        error = ran.error and (ran.error.traceback or f"{ran.error.name}: {ran.error.value}")
+        state = f"timed out after {timeout:g}s" if ran.timed_out else "failed" if ran.error else "ok"
+        state += "; the kernel had restarted, so earlier variables are gone" * ran.restarted
+        shown = "\n".join(str(one["text/plain"]) for one in ran.results if "text/plain" in one)
+        parts = {"stdout": ran.stdout, "stderr": ran.stderr, "result": shown, "error": error or ""}
+        text = _report(state, ran.limits, **{name: str(_Excerpt(part)) for name, part in parts.items()})
+        result = text_result(text, failed=ran.error is not None)
+        pictures = [
+            (kind, data)
+            for one in ran.results
+            for kind in _PICTURES
+            if isinstance(data := one.get(kind), str)
+        ]
+        result.content += [
+            types.ImageContent(type="image", mime_type=kind, data="".join(data.split()))
+            for kind, data in pictures[:_MOST_PICTURES]
+        ]
+        return result
 
     async def process(
         self,
@@ -186,5 +214,5 @@ def agent_tools(box: AsyncSandbox) -> dict[str, PythonTool]:
     tools = _Tools(box)
     return {
         name: PythonTool(_telling(getattr(tools, name)), name, None, None, lambda: None, "built-in")
-        for name in ("exec", "process", "read", "write", "edit")
+        for name in ("exec", "run_code", "process", "read", "write", "edit")
     }

@@ -1,0 +1,25 @@
+"""Which users a call may run as."""
+
+import re
+from fnmatch import fnmatchcase
+
+from sandctl.channel.connections import ROOT
+from sandctl.errors import InvalidArgument, UserRefused
+from sandctl_policy.targets import Target
+
+
+def permitted(target: Target, own: str, user: str) -> str | None:
+    """None where it is the sandbox's own."""
+    if not (isinstance(user, str) and re.fullmatch(r"\w[\w.$-]{0,63}", user, re.ASCII)):
+        raise InvalidArgument('user is a name or an id as text, such as "root" or "1001"')
+    names = ROOT if user in ROOT else (user,)
+    if own.partition(":")[0] in names:
+        return None
+    # An engine reads 00 as a number, so a pattern for other ids must not let that through.
+    is_plain = not user.isdigit() or user == str(int(user))
+    if not (
+        is_plain and any(fnmatchcase(name, listed) for name in names for listed in target.spec.allow_users)
+    ):
+        key = target.settings.source("allowUsers").key or "agents.defaults.sandbox.allowUsers"
+        raise UserRefused(f"the policy lets no call run as {user}; add that user to {key}")
+    return user

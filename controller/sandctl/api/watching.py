@@ -1,0 +1,139 @@
+"""The changes in a sandbox's folder, as they happen."""
+
+import asyncio
+import posixpath
+from collections.abc import Generator
+from contextlib import suppress
+from typing import Any, Literal, Self
+
+from sandctl.api import arguments
+from sandctl.api.arguments import Path
+from sandctl.api.calling import AsyncClosing, BlockingClosing
+from sandctl.api.execution import Execution, Invocation
+from sandctl.api.recording import Subject
+from sandctl.api.routing import Router
+from sandctl.channel import bootstrap
+from sandctl.channel.lines import Lines
+from sandctl.errors import ImageError, ManagerClosed, ProtocolError, WorkInterrupted, file_error
+from sandctl.trees.results import FileChange
+from sandctl_policy.identity import SandboxKey
+
+_CHANGES: dict[str, Literal["added", "changed", "removed"]] = {
+    "created": "added",
+    "written": "changed",
+    "described": "changed",
+    "removed": "removed",
+    "renamed": "removed",
+}
+_LONGEST_LINE, _NO_SUCH_PROGRAM = 64 * 1024, 127
+_LIMITS = {
+    "ENOSPC": "it has more folders than can be watched; raise the host's fs.inotify.max_user_watches",
+    "EMFILE": "no more can be watched at once; raise the host's fs.inotify.max_user_instances",
+    "EOVERFLOW": "it changed faster than the changes were read, so some were lost; list it, and watch again",
+}
+
+
+class AsyncWatch(AsyncClosing):
+    """It begins when it is awaited or entered, and ends when the folder goes. Meanwhile the sandbox is busy."""
+
+    _execution: Execution | None = None
+    _lines: Lines | None = None
+    _reading: "asyncio.Task[FileChange | None] | None" = None
+
+    def __init__(
+        self, router: Router, key: SandboxKey, path: Path, recursive: bool, user: str | None
+    ) -> None:
+        self._core = router.core
+        self._router, self._key, self._user = router, key, user
+        self._path, self._recursive = arguments.path_text(path), recursive
+        self._opening = asyncio.Lock()
+
+    async def _open(self) -> None:
+        async with self._opening:
+            if self._execution:
+                return
+            await self._router.follow_policy()
+            workdir = self._router.state.applied.current().targets.get(self._key).spec.workdir
+            self._path = arguments.inside(self._path, workdir)
+            argv = bootstrap.resident("watching", self._path, "recursive" * self._recursive)
+            subject = Subject("file", ["watch", self._path])
+            invocation = Invocation(argv, "/", expendable=False, recorded_as=subject, user=self._user)
+            self._execution = Execution(self._router, self._key, invocation)
+            await self._execution.start()
+            self._lines = Lines(self._execution.read, _LONGEST_LINE)
+            if await self._line() is None:
+                raise ProtocolError("the sandbox did not begin to watch")
+
+    async def _line(self) -> tuple[str, str] | None:
+        """The kind of a change, and its path within the folder."""
+        if not (self._lines and self._execution):
+            return None
+        try:
+            if (line := await self._lines.next()) is None:
+                if self._execution.exit_code == _NO_SUCH_PROGRAM:
+                    raise ImageError("to watch a folder, the sandbox's image needs python3")
+                if self._execution.exit_code:
+                    raise WorkInterrupted(f"the watch on {self._path} was ended from inside the sandbox")
+                return None
+            kind, text = line
+            if kind == "failed":
+                raise file_error(str(text), self._path, _LIMITS.get(str(text), ""))
+            if kind != "ready" and not (kind in _CHANGES and isinstance(text, str) and _is_within(text)):
+                raise ProtocolError("the sandbox told of a change that can't be")
+        except Exception:
+            await self._close()
+            raise
+        return line
+
+    async def _next(self) -> FileChange | None:
+        await self._open()
+        line = await self._line()
+        return line and FileChange(posixpath.join(self._path, line[1]), _CHANGES.get(line[0], "changed"))
+
+    async def _close(self) -> None:
+        self._lines = None
+        if self._execution:
+            await self._execution.close()
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self._opened().__await__()
+
+    async def __aenter__(self) -> Self:
+        return await self._opened()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> FileChange:
+        with suppress(ManagerClosed):
+            if change := await self._core.awaited(self._next_kept()):
+                return change
+        raise StopAsyncIteration
+
+    async def _next_kept(self) -> FileChange | None:
+        """An execution ends with a read that is cancelled, and a caller may only have tired of waiting."""
+        self._reading = self._reading or asyncio.create_task(self._next())
+        await asyncio.wait([self._reading])
+        reading, self._reading = self._reading, None
+        return reading.result()
+
+
+def _is_within(path: str) -> bool:
+    return not {"", ".", ".."} & set(path.split("/"))
+
+
+class Watch(BlockingClosing[AsyncWatch]):
+    """Iterate for each `FileChange`. It ends when it is closed, or the folder goes. Meanwhile the sandbox is busy."""
+
+    def __init__(self, watch: AsyncWatch) -> None:
+        self._stand_for(watch)
+        self._core.run(watch._opened())
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> FileChange:
+        with suppress(ManagerClosed):
+            if change := self._core.run(self._handle._next()):
+                return change
+        raise StopIteration

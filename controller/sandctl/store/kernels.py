@@ -1,0 +1,31 @@
+"""The kernel that last ran a cell in each of a sandbox's contexts, so that any process can tell when it is another."""
+
+import os
+from contextlib import suppress
+
+from sandctl.store.disk import DiskFull, needing_room, remove_file, write_bytes
+from sandctl_policy.identity import SandboxKey, file_name
+
+
+class Kernels:
+    def __init__(self, state_folder: str, instance_id: str) -> None:
+        self._folder = os.path.join(state_folder, "slots")
+        self._instance_id = instance_id
+
+    def _path(self, key: SandboxKey, context: str) -> str:
+        return f"{self._folder}/{file_name(self._instance_id, key)}/kernels/{context}"
+
+    def is_another(self, key: SandboxKey, context: str, kernel_id: bytes) -> bool:
+        """Than the last. The first is not."""
+        path, last = self._path(key, context), None
+        with suppress(FileNotFoundError), open(path, "rb") as file:
+            last = file.read()
+        if last != kernel_id:
+            with suppress(FileNotFoundError, DiskFull):  # it has just been purged, or the cell matters more
+                with suppress(FileExistsError), needing_room(path):
+                    os.mkdir(os.path.dirname(path), 0o700)
+                write_bytes(path, kernel_id, durable=False)
+        return last not in (None, kernel_id)
+
+    def forget(self, key: SandboxKey, context: str) -> None:
+        remove_file(self._path(key, context))
