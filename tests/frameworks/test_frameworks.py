@@ -98,6 +98,7 @@ def left_behind(world):
     return [*world.containers(), *world.state.glob("slots/*"), *world.state.glob("sandboxes/*/*")]
 
 
+@pytest.mark.slow
 def test_an_eval_runs_twenty_samples_at_once_with_their_files_and_setup_and_leaves_nothing(real_world):
     real_world.write(scope="session", pool=2)
     out = start_eval(real_world, 20, 20, f"--sandbox=sandctl:{real_world.path}").communicate()[0]
@@ -107,6 +108,7 @@ def test_an_eval_runs_twenty_samples_at_once_with_their_files_and_setup_and_leav
     assert "spare:main" in real_world.cli("events", "--last", "1000").out
 
 
+@pytest.mark.slow
 def test_ctrl_c_purges_its_sandboxes_and_cleanup_purges_those_of_an_eval_that_was_killed(real_world):
     def until_begun(count):
         process = start_eval(real_world, 2, 3, "--sandbox=sandctl")

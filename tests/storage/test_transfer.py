@@ -16,6 +16,7 @@ KEY = "chat:main:bob:1"
 FILES = "mkdir -m 750 app; echo text >app/file; ln -s app/file link; head -c 3000000 /dev/urandom >data; echo own >~/own"
 
 
+@pytest.mark.slow
 def test_a_chat_goes_from_docker_to_the_cluster_and_back_with_its_files(
     real_world, kubernetes_world, tmp_path
 ):
