@@ -110,3 +110,5 @@ def test_a_signal_reaches_a_process_and_its_exit_code_tells_of_it(box, real_worl
     assert (stream.exit_code, trapping.poll()) == (138, None)
     with pytest.raises(InvalidArgument, match="is no signal"):
         trapping.send_signal("9; reboot")
+    for process in (bystander, trapping):  # or a helper would stay, and bring the sandbox back
+        process.kill()

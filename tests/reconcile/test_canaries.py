@@ -113,6 +113,7 @@ def test_a_canary_that_goes_bad_within_its_time_goes_back_and_nobody_else_gets_i
     assert len(events(world, "recreate", "done")) == 2
 
 
+@pytest.mark.slow
 def test_reconcile_stays_through_the_canarys_time(fake_world):
     write(fake_world, "one", {"canary": 2, "canaryTime": "30s"})
     fake_world.settle()

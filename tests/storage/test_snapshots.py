@@ -48,6 +48,7 @@ def test_a_project_that_was_deleted_from_inside_comes_back_whole_and_that_can_be
     assert (real_world.running(), box.exec(FINGERPRINT).stdout) == ([], ruined)
 
 
+@pytest.mark.slow
 def test_a_stopped_sandbox_is_snapshotted_restored_and_exported_without_evicting_another(any_world, tmp_path):
     world = any_world
     world.write(controller={"maxContainers": 1})
