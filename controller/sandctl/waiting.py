@@ -78,6 +78,19 @@ class Shared(Generic[T]):
                     attempt.cancel()
 
 
+class KeptRead(Generic[T]):
+    """A read that outlives a caller who tires of waiting, since to cancel it would end what it reads from."""
+
+    def __init__(self) -> None:
+        self._reading: asyncio.Task[T] | None = None
+
+    async def next(self, read: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        self._reading = self._reading or asyncio.create_task(read())
+        await asyncio.wait([self._reading])
+        reading, self._reading = self._reading, None
+        return reading.result()
+
+
 def on_own_thread(name: str, call: Callable[[], T]) -> asyncio.Future[T]:
     """For a call that may block for any time, and so must not take one of the core's few threads."""
     outcome = concurrent.futures.Future[T]()

@@ -17,6 +17,7 @@ from sandctl_policy.placement import Placement
 from sandctl_policy.recipe import Recipe
 from sandctl_policy.sections import Settings
 
+ROOT_USERS = ("root", "0")
 HOME = SANDBOX_HOME
 SOCKETS = "/run/sandctl"
 AGENT_WORKSPACE = "/agent"
@@ -179,7 +180,7 @@ class ContainerSpec:
 
     @property
     def allows_root(self) -> bool:
-        return any(fnmatchcase(name, listed) for name in ("root", "0") for listed in self.allow_users)
+        return any(fnmatchcase(name, listed) for name in ROOT_USERS for listed in self.allow_users)
 
     """It is in the hash, since only a new container is rid of what such a user has started or changed."""
 

@@ -1,6 +1,5 @@
 """A command with a terminal of its own."""
 
-import asyncio
 from collections.abc import Generator, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -14,6 +13,7 @@ from sandctl.api.recording import Subject
 from sandctl.api.streaming import AsyncStream, Stream
 from sandctl.channel.limits import KILLED
 from sandctl.errors import InvalidArgument, ManagerClosed
+from sandctl.waiting import KeptRead
 
 SHELL = ["sh", "-c", "command -v bash >/dev/null && exec bash; exec sh"]
 # Before the program starts, which may ask for the size only once.
@@ -58,7 +58,7 @@ class AsyncTerminal(Handle):
         self._stream = stream
         self._core = stream._core
         self._was_killed = False
-        self._reading: asyncio.Task[Output | None] | None = None
+        self._read = KeptRead[Output | None]()
 
     @property
     def exit_code(self) -> int | None:
@@ -87,19 +87,12 @@ class AsyncTerminal(Handle):
 
     async def __anext__(self) -> bytes:
         try:
-            output = await self._core.awaited(self._next_kept())
+            output = await self._core.awaited(self._read.next(self._stream._next))
         except ManagerClosed as error:
             output = self._stream._next_without_manager(error)
         if output is None:
             raise StopAsyncIteration
         return output.data
-
-    async def _next_kept(self) -> Output | None:
-        """A stream ends with a read that is cancelled, but here a caller may only be waiting for quiet."""
-        self._reading = self._reading or asyncio.create_task(self._stream._next())
-        await asyncio.wait([self._reading])
-        reading, self._reading = self._reading, None
-        return reading.result()
 
     async def __aenter__(self) -> Self:
         await self._stream

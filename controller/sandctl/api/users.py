@@ -3,8 +3,8 @@
 import re
 from fnmatch import fnmatchcase
 
-from sandctl.channel.connections import ROOT
 from sandctl.errors import InvalidArgument, UserRefused
+from sandctl_policy.spec import ROOT_USERS
 from sandctl_policy.targets import Target
 
 
@@ -12,7 +12,7 @@ def permitted(target: Target, own: str, user: str) -> str | None:
     """None where it is the sandbox's own."""
     if not (isinstance(user, str) and re.fullmatch(r"\w[\w.$-]{0,63}", user, re.ASCII)):
         raise InvalidArgument('user is a name or an id as text, such as "root" or "1001"')
-    names = ROOT if user in ROOT else (user,)
+    names = ROOT_USERS if user in ROOT_USERS else (user,)
     if own.partition(":")[0] in names:
         return None
     # An engine reads 00 as a number, so a pattern for other ids must not let that through.

@@ -16,6 +16,7 @@ from sandctl.channel import bootstrap
 from sandctl.channel.lines import Lines
 from sandctl.errors import ImageError, ManagerClosed, ProtocolError, WorkInterrupted, file_error
 from sandctl.trees.results import FileChange
+from sandctl.waiting import KeptRead
 from sandctl_policy.identity import SandboxKey
 
 _CHANGES: dict[str, Literal["added", "changed", "removed"]] = {
@@ -38,7 +39,6 @@ class AsyncWatch(AsyncClosing):
 
     _execution: Execution | None = None
     _lines: Lines | None = None
-    _reading: "asyncio.Task[FileChange | None] | None" = None
 
     def __init__(
         self, router: Router, key: SandboxKey, path: Path, recursive: bool, user: str | None
@@ -47,6 +47,7 @@ class AsyncWatch(AsyncClosing):
         self._router, self._key, self._user = router, key, user
         self._path, self._recursive = arguments.path_text(path), recursive
         self._opening = asyncio.Lock()
+        self._read = KeptRead[FileChange | None]()
 
     async def _open(self) -> None:
         async with self._opening:
@@ -106,16 +107,9 @@ class AsyncWatch(AsyncClosing):
 
     async def __anext__(self) -> FileChange:
         with suppress(ManagerClosed):
-            if change := await self._core.awaited(self._next_kept()):
+            if change := await self._core.awaited(self._read.next(self._next)):
                 return change
         raise StopAsyncIteration
-
-    async def _next_kept(self) -> FileChange | None:
-        """An execution ends with a read that is cancelled, and a caller may only have tired of waiting."""
-        self._reading = self._reading or asyncio.create_task(self._next())
-        await asyncio.wait([self._reading])
-        reading, self._reading = self._reading, None
-        return reading.result()
 
 
 def _is_within(path: str) -> bool:

@@ -13,10 +13,10 @@ from sandctl.errors import ManagerClosed, OutcomeUnknown, Refused, UserRefused
 from sandctl.ids import ContainerId
 from sandctl.reporting import Reporter
 from sandctl.waiting import Shared
+from sandctl_policy.spec import ROOT_USERS
 
 _FIRST_RETRY, _LAST_RETRY = 2.0, 300.0
 _PING_PATIENCE = 10.0
-ROOT = ("root", "0")
 
 
 @dataclass
@@ -64,7 +64,7 @@ class Connections:
 
     async def as_user(self, container_id: ContainerId, user: str, *, plain: bool = False) -> Transport:
         """Root's is kept. Any other is the caller's to close, since that user may be removed, or made anew."""
-        if user not in ROOT or plain:
+        if user not in ROOT_USERS or plain:
             return await self._open_as(container_id, user, plain)
 
         async def open_and_keep() -> Transport:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
 from sandctl_policy.paths import within
-from sandctl_policy.spec import AGENT_WORKSPACE, HOME, SOCKETS, ContainerSpec, Mount
+from sandctl_policy.spec import AGENT_WORKSPACE, HOME, ROOT_USERS, SOCKETS, ContainerSpec, Mount
 from sandctl_policy.units import format_size
 
 KILLED = 128 + signal.SIGKILL
@@ -222,7 +222,7 @@ def _read_only(spec: ContainerSpec, evidence: Evidence) -> Iterator[LimitHit]:
 
 def _privileges(spec: ContainerSpec, evidence: Evidence) -> Iterator[LimitHit]:
     denied = {_mount_of(spec, path) for path in _paths("permission denied", evidence) if path}
-    is_root = (spec.user or "").partition(":")[0] in ("0", "root")
+    is_root = (spec.user or "").partition(":")[0] in ROOT_USERS
     if not is_root and ("/" in denied or _NEEDS_ROOT.search(evidence.complaints)):
         yield LimitHit(
             key := "docker.user",

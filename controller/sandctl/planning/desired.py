@@ -9,14 +9,13 @@ from sandctl.engine.protocol import Capabilities
 from sandctl.planning.imaging import image_name, template_of
 from sandctl.planning.observed import ObservedSandbox, ObservedState
 from sandctl.store.records import Record
-from sandctl_policy.spec import STAND_IN_USER, ContainerSpec, Fields, config_hash, digest
+from sandctl_policy.spec import ROOT_USERS, STAND_IN_USER, ContainerSpec, Fields, config_hash, digest
 from sandctl_policy.targets import Target, Targets
 from sandctl_policy.units import format_duration
 
 HOUR, DAY = 3600, 86400
 CLOCKS_DIFFER = 60.0
 """A use that is further in the future than this shows that the clock was set back."""
-_ROOT = ("0", "root")
 Goal = Literal["running", "stopped", "held", "absent"]
 """A `held` sandbox was stopped by hand: unlike an idle one, it is kept when it drifts."""
 
@@ -90,7 +89,7 @@ class Blueprint:
             image_id=image_id,
             subject=digest(observed.salt, subject),
             mapped=mapped,
-            is_callers=mapped or (can.user is not None and (spec.user or "").partition(":")[0] in _ROOT),
+            is_callers=mapped or (can.user is not None and (spec.user or "").partition(":")[0] in ROOT_USERS),
             first_fields=fields if first == spec and not mapped else first.fields(observed.salt),
             template=template_of(target, observed.images, observed.salt),
             pinned=name in observed.pinned,
