@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
 from sandctl.errors import ManagerClosed
-from sandctl.threads import start_thread
+from sandctl.threads import interruptibly, start_thread
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -61,6 +61,7 @@ class Core:
         """From any thread but the loop's. On Ctrl-C it cancels the work, and waits for that to clean up."""
         future, cancel = self._submit(work)
         try:
+            interruptibly(future.exception)
             return future.result()
         except BaseException:
             if not future.done():

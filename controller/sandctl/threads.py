@@ -1,9 +1,23 @@
-"""The one place where sandctl starts a thread."""
+"""The one place where sandctl starts a thread, and how the main thread waits for others."""
 
 import errno
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import TypeVar
+
+T = TypeVar("T")
+_LOOK_FOR_SIGNALS = 0.5
+
+
+def interruptibly(wait: Callable[[float], T], impatience: type[Exception] = TimeoutError) -> T:
+    """Repeats a timed `wait` until it no longer raises `impatience`.
+
+    The system may give Ctrl-C or SIGTERM to any thread, and Python acts on it only when the main one next wakes.
+    """
+    while True:
+        with suppress(impatience):
+            return wait(_LOOK_FOR_SIGNALS)
 
 
 def start_thread(name: str, run: Callable[[], object]) -> threading.Thread:

@@ -349,6 +349,16 @@ def test_it_logs_and_ends_cleanly_on_sigterm_leaving_sandboxes_running(real_worl
     assert any("applying" in line and "agent:main" in line for line in lines)
 
 
+@pytest.mark.linux
+def test_it_ends_on_a_signal_that_the_system_gives_to_another_thread(real_world):
+    real_world.write()
+    process = real_world.spawn("watch")
+    until(real_world.current)
+    _, loops_thread, *_ = map(int, os.listdir(f"/proc/{process.pid}/task"))
+    os.kill(loops_thread, signal.SIGTERM)
+    assert process.wait(30) == 0
+
+
 def test_a_second_watcher_stands_by_and_takes_over_with_no_ledger(real_world):
     world = real_world
     world.write(controller=SLOW)

@@ -10,13 +10,13 @@ from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Itera
 from concurrent.futures import Future
 from contextlib import aclosing, suppress
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, Self, TypeVar
 
 from sandctl.api.arguments import Data
 from sandctl.core import Core
 from sandctl.errors import InvalidArgument, WorkInterrupted
-from sandctl.threads import start_thread
+from sandctl.threads import interruptibly, start_thread
 from sandctl.waiting import on_own_thread
 
 T = TypeVar("T")
@@ -56,7 +56,7 @@ class Chunks:
         return chunk
 
     def _read(self) -> None:
-        while request := self._requests.get():
+        while request := interruptibly(partial(self._requests.get, True), Empty):
             if request.set_running_or_notify_cancel():
                 try:
                     request.set_result(next(self._pieces, None))

@@ -2,7 +2,7 @@
 
 import signal
 import sys
-import threading
+import time
 from contextlib import ExitStack, suppress
 from typing import Annotated
 
@@ -18,7 +18,8 @@ def _stay() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
         tell("note", "cyan", "open until you press Ctrl-C")
-        threading.Event().wait()
+        while True:
+            time.sleep(0.5)  # so that it notices a signal that another thread was given
 
 
 def _pair(text: str) -> tuple[int, int]:

@@ -27,7 +27,7 @@ from sandctl.store import sockets
 from sandctl.store.disk import remove_file
 from sandctl.store.grants import storage_named_by
 from sandctl.store.state import State
-from sandctl.threads import start_thread
+from sandctl.threads import interruptibly, start_thread
 from sandctl_policy.identity import SandboxKey
 
 if TYPE_CHECKING:
@@ -234,7 +234,8 @@ class Server:
             await self._guarded(connection, gate, self._mcp(connection, gate))
 
         connection.setblocking(False)
-        asyncio.run_coroutine_threadsafe(serve(), self._loop).result()
+        interruptibly((served := asyncio.run_coroutine_threadsafe(serve(), self._loop)).exception)
+        served.result()
 
     def _follow(self) -> None:
         if self._following:
