@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from sandctl_policy import complete
+from sandctl_policy.api_keys import api_faults
 from sandctl_policy.cluster import cluster_faults
 from sandctl_policy.consistency import contradictions
 from sandctl_policy.credential_faults import credential_faults, without_foreign_section
@@ -74,6 +75,7 @@ class Loader:
             checker.faults + self._read_profiles(policy) + contradictions(policy) + cluster_faults(policy)
         )
         faults += openclaw_faults(policy)
+        faults += [] if checker.faults else api_faults(policy)
         # A key that was left out for its own fault would look missing.
         faults += [] if checker.faults else program_faults(policy.host_tools, policy.servers)
         try:

@@ -167,6 +167,9 @@ class ControllerSettings(Section):
         self,
         key: Literal[
             "metrics",
+            "api.listen",
+            "api.tls.cert",
+            "api.tls.key",
             "upstreamProxy",
             "kubernetes.context",
             "kubernetes.namespace",
@@ -175,7 +178,7 @@ class ControllerSettings(Section):
     ) -> str | None: ...
     @overload
     def __getitem__(
-        self, key: Literal["audit.commands", "kubernetes.allowUnenforcedNetworkPolicy"]
+        self, key: Literal["api.behindProxy", "audit.commands", "kubernetes.allowUnenforcedNetworkPolicy"]
     ) -> bool: ...
     @overload
     def __getitem__(
@@ -205,6 +208,8 @@ class ControllerSettings(Section):
     ) -> float: ...
     @overload
     def __getitem__(self, key: Literal["rollout.drainTimeout"]) -> float | Literal["never"]: ...
+    @overload
+    def __getitem__(self, key: Literal["api.keys"]) -> dict[str, dict[str, Any]]: ...
     @overload
     def __getitem__(self, key: Literal["kubernetes.nodeSelector"]) -> dict[str, str]: ...
     @overload

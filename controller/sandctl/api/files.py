@@ -1,12 +1,11 @@
 """One sandbox's file calls, each under a lease."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import aclosing, asynccontextmanager, closing, suppress
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager, suppress
 from typing import TypeVar
 
 from sandctl.api import arguments
 from sandctl.api.arguments import Path
-from sandctl.api.chunks import Chunks
 from sandctl.api.lease import Lease
 from sandctl.api.routing import Router
 from sandctl.api.stored import NeedsSandbox, Stored
@@ -34,6 +33,9 @@ async def describe(transport: Transport, path: str) -> FileInfo:
     if len(found) != 1 or found[0].path != path:
         raise ProtocolError("the sandbox described another file than it was asked for")
     return found[0]
+
+
+_ENDLESS = 2**53
 
 
 async def _read(transport: Transport, path: str, offset: int, most: int) -> bytes:
@@ -103,14 +105,22 @@ class Files:
             raise file_error("EFBIG", arguments.path_text(path), detail)
         return content
 
-    async def write(self, path: Path, chunks: Chunks, mode: int | None) -> None:
+    async def write(self, path: Path, chunks: AsyncIterable[bytes], mode: int | None) -> None:
         if mode is not None and not (isinstance(mode, int) and 0 <= mode <= 0o777):
             raise InvalidArgument("mode is permission bits from 0 to 0o777, such as 0o644")
         if arguments.path_text(path).endswith("/"):
             raise file_error("EISDIR", arguments.path_text(path))
-        with closing(chunks):
-            async with self._leased(path) as (lease, whole):
-                await lease.write_file(whole, chunks, mode)
+        async with self._leased(path) as (lease, whole):
+            await lease.write_file(whole, chunks, mode)
+
+    async def stream(self, path: Path) -> AsyncGenerator[bytes, None]:
+        """Of any size."""
+        async with (
+            self._leased(path) as (lease, whole),
+            aclosing(lease.transport.read_file(whole, 0, _ENDLESS)) as chunks,
+        ):
+            async for chunk in chunks:
+                yield chunk
 
     async def stat(self, path: Path) -> FileInfo:
         return await self._look(

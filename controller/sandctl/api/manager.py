@@ -61,10 +61,7 @@ class AsyncSandboxManager(Handle):
         source, reporter = PolicySource(_origin(config), name=name), LogReporter("library")
         policy = source.load()
         refuse_copied_policy(source, policy.controller["stateDir"], may_replace=True)
-        self._controller = Controller(source, Location.of(policy), reporter, writable=True, policy=policy)
-        self._router = Router(self._controller)
-        self._core = self._router.core
-        self._tools = Registrar(self._controller)
+        self._use(Router(Controller(source, Location.of(policy), reporter, writable=True, policy=policy)))
         self.tool = self._tools.tool
         """As SandboxManager.tool. An async tool runs on the loop that uses this manager."""
         self._note_caller()
@@ -81,6 +78,16 @@ class AsyncSandboxManager(Handle):
             self._close()
             raise
         atexit.register(self._close)
+
+    def _use(self, router: Router) -> None:
+        self._router, self._controller, self._core = router, router.controller, router.core
+        self._tools = Registrar(router.controller)
+
+    @classmethod
+    def _over(cls, router: Router) -> Self:
+        """For a process that has the instance open already, and closes it itself."""
+        (manager := cls.__new__(cls))._use(router)
+        return manager
 
     def _note_caller(self) -> None:
         with suppress(RuntimeError):  # none runs yet

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -134,7 +135,7 @@ class AsyncSandbox(Handle):
         await self._write(path, Chunks(data), mode, user)
 
     async def _write(self, path: Path, chunks: Chunks, mode: int | None, user: str | None) -> None:
-        with self._recorded("write", path, user=user):
+        with self._recorded("write", path, user=user), closing(chunks):
             await self._files(user=user).write(path, chunks, mode)
 
     @on_core

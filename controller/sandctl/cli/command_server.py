@@ -6,7 +6,6 @@ has been idle for a while, or when the watcher has gone and the last command has
 
 import asyncio
 import json
-import os
 import socket
 import sys
 import traceback
@@ -25,6 +24,7 @@ from sandctl.cli.main import build_app, status_of
 from sandctl.cli.remote_invoker import Declined, RemoteInvoker, read_frame
 from sandctl.service import wire
 from sandctl.service.controller import Controller
+from sandctl.service.lending import borrowed
 from sandctl.service.policy_source import Location, PolicySource
 from sandctl.store.instance import Instance
 from sandctl.waiting import Changes, on_own_thread
@@ -124,10 +124,7 @@ class CommandServer:
 
 
 def main(folder: str, policy_path: str, engine_address: str) -> None:
-    """Its stdin leads to the watcher, and its stdout is the socket on which clients wait."""
-    watcher, listener = socket.socket(fileno=os.dup(0)), socket.socket(fileno=os.dup(1))
-    for descriptor in (0, 1):
-        os.dup2(2, descriptor)
+    listener, watcher = borrowed()
     with suppress(KeyboardInterrupt, SandctlError):
         if Instance.read(folder) is None:
             return

@@ -22,6 +22,7 @@ from sandctl.reconcile.steering import steered_survey
 from sandctl.reconcile.survey import Survey, survey_all
 from sandctl.reconcile.tidying import tidy
 from sandctl.reconcile.wishes import EVICT, Outcome, Use, Wish
+from sandctl.service.api_socket import ApiSocket
 from sandctl.service.command_socket import hold_command_socket
 from sandctl.service.engine_trigger import EngineTrigger
 from sandctl.service.file_trigger import FileTrigger
@@ -66,6 +67,7 @@ class Watcher:
         self._files: FileTrigger | None = None
         self._events: EngineTrigger | None = None
         self._switch = HelperSwitch(context)
+        self._api = ApiSocket(context, source.path)
         self._metrics: Metrics | None = None
         self._unusable_address: str | None = None
         self._revision = 0
@@ -148,6 +150,7 @@ class Watcher:
             self._context.sockets.follow()
             self._add("active")
             self._add("resync", applied.policy.controller["resync"])
+        self._api.follow(applied.policy.controller)
         await self._context.core.blocking(self._keep_triggers)
 
     def _keep_triggers(self) -> None:
@@ -307,6 +310,7 @@ class Watcher:
         if self._commands:
             self._commands.cancel()
         await asyncio.gather(self._chores.drain(_RETRY), syncs_over)
+        self._api.close()
         self._context.sockets.stop_watching()
         for part in (self._files, self._losses, self._events, self._metrics, self._switch, self._meter):
             if part:

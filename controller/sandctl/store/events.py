@@ -26,7 +26,7 @@ OUTCOMES = (
     "closed",
     "delayed",
 )
-Way = Literal["python", "cli", "mcp", "openclaw"]
+Way = Literal["python", "cli", "mcp", "openclaw", "http"]
 KEPT = 10_000
 """Of each kind for each sandbox, so that no flood can push out another's events, or the loop's."""
 KEPT_IN_ALL = 200_000

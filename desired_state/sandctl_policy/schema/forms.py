@@ -212,6 +212,10 @@ def _path(value: str, base: str) -> str:
     return absolute(_text(value), base)
 
 
+def _endpoint(value: str, base: str) -> str:
+    return _path(value, base) if "/" in value and "://" not in value else _listen(value)
+
+
 def _bind(value: str | dict[str, Any], base: str) -> str:
     if isinstance(value, str) and re.match(r"\s*(type|source|src|target|dst|destination)=[^:]*,", value):
         value = _mount_flag(value)
@@ -287,6 +291,9 @@ _FORMS: dict[str, Callable[[Any], Any]] = {
         "an image such as example.org/team/agent:1, with its name in lower case",
     ),
     "interval": _interval,
+    "apiKey": _matching(
+        r"[!-~]{16,256}", "16 to 256 letters, digits or signs; `openssl rand -hex 24` makes one"
+    ),
     "listen": _listen,
     "memory": _memory,
     "name": _name,
@@ -316,7 +323,12 @@ _FORMS: dict[str, Callable[[Any], Any]] = {
     ),
     "word": lambda value: _text(value).lower(),
 }
-_PATH_FORMS: dict[str, Callable[[Any, str], str]] = {"path": _path, "bind": _bind, "seccomp": _seccomp}
+_PATH_FORMS: dict[str, Callable[[Any, str], str]] = {
+    "path": _path,
+    "endpoint": _endpoint,
+    "bind": _bind,
+    "seccomp": _seccomp,
+}
 DURATION_FORMS = ("duration", "interval", "patience")
 
 

@@ -287,6 +287,32 @@ CONTROLLER = section(
         "Where the watcher serves /metrics and /healthz, such as 127.0.0.1:9464. Default: nowhere.",
         form="listen",
     ),
+    api=section(
+        "The HTTP API, which the watcher serves.",
+        listen=text(
+            "An address such as 127.0.0.1:8700, or a socket's path. Default: nowhere.", form="endpoint"
+        ),
+        tls=section(
+            "Serves HTTPS.",
+            cert=text("A PEM file with the certificate and its chain.", form="path"),
+            key=text("A PEM file with its private key.", form="path"),
+        ),
+        behindProxy=flag(
+            "Allows plain HTTP beyond loopback, since something in front of it ends TLS.", False
+        ),
+        keys=mapping(
+            "Who may call it, by name.",
+            section(
+                "A key.",
+                key=secret(
+                    text("What its callers send: at least 16 letters, digits or signs.", form="apiKey")
+                ),
+                agents=or_single(texts("The agents whose sandboxes it reaches. Default: all.")),
+                admin=flag("Also allows plans, reconciles and rollouts.", False),
+            )
+            | {"required": ["key"]},
+        ),
+    ),
     upstreamProxy=secret(
         text(
             "An HTTP proxy that allowed traffic goes through, but for the hosts in `NO_PROXY`.", form="proxy"

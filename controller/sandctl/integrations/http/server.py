@@ -1,0 +1,67 @@
+"""The process that serves the API on the watcher's socket. Once that is taken back, it finishes its calls and exits."""
+
+import asyncio
+import socket
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+
+import uvicorn
+
+from sandctl.api.manager import AsyncSandboxManager
+from sandctl.api.routing import Router
+from sandctl.integrations.http.app import build_app
+from sandctl.integrations.http.gate import Gate
+from sandctl.service.controller import Controller
+from sandctl.service.lending import borrowed
+from sandctl.service.logs import LogReporter
+from sandctl.service.policy_source import Location, PolicySource
+from sandctl_policy.api_keys import ApiKey, api_keys
+from sandctl_policy.errors import SandctlError
+
+MOST_CONNECTIONS, LONGEST_HEAD = 1024, 64 * 1024
+
+
+async def _serve(router: Router, listener: socket.socket, watcher: socket.socket, tls: Sequence[str]) -> None:
+    def keys() -> list[ApiKey]:
+        policy = router.state.applied.current().policy
+        return api_keys(policy) if policy.controller["api.listen"] else []
+
+    config = uvicorn.Config(
+        Gate(build_app(AsyncSandboxManager._over(router)), keys),
+        interface="asgi3",
+        http="h11",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        proxy_headers=False,
+        limit_concurrency=MOST_CONNECTIONS,
+        h11_max_incomplete_event_size=LONGEST_HEAD,
+        ssl_certfile=tls[0] if tls else None,
+        ssl_keyfile=tls[1] if tls else None,
+    )
+    config.load()
+    serving = asyncio.create_task((server := uvicorn.Server(config)).serve([listener]))
+    watcher.sendall(b".")
+    watcher.setblocking(False)
+    taken_back = asyncio.create_task(asyncio.get_running_loop().sock_recv(watcher, 1))
+    await asyncio.wait([serving, taken_back], return_when=asyncio.FIRST_COMPLETED)
+    server.should_exit = True
+    await serving
+
+
+def main(folder: str, policy_path: str, engine_address: str, *tls: str) -> None:
+    listener, watcher = borrowed()
+    source, location = PolicySource(policy_path or {}), Location(folder, "")
+    with (
+        suppress(SandctlError),
+        Controller(source, location, LogReporter("library"), writable=True) as controller,
+    ):
+        if controller.context.engine.address == engine_address:
+            controller.core.run(_serve(Router(controller, via="http"), listener, watcher, tls))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

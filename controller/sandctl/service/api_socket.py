@@ -1,0 +1,104 @@
+"""Keeps the HTTP API served where the policy in force says."""
+
+import asyncio
+import os
+import socket
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+from sandctl.errors import PortUnavailable, describe
+from sandctl.forking import keep_from_children
+from sandctl.reconcile.context import Context
+from sandctl.service.lending import lend
+from sandctl.store import sockets
+from sandctl.store.disk import remove_file
+from sandctl_policy.egress import split_authority
+from sandctl_policy.sections import ControllerSettings
+
+_RETRY, _BACKLOG = 0.5, 1024
+
+
+@dataclass(frozen=True)
+class _Endpoint:
+    """With its files' identities, so that a renewed certificate is taken up."""
+
+    listen: str
+    tls: tuple[str, ...]
+    identities: tuple[object, ...]
+
+
+@contextmanager
+def _listening(address: str) -> Iterator[socket.socket]:
+    if not address.startswith("/"):
+        host, port = split_authority(address)
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        with socket.create_server((host, port), family=family, backlog=_BACKLOG) as listener:
+            keep_from_children(listener)
+            yield listener
+        return
+    if os.path.lexists(address) and not stat.S_ISSOCK(os.lstat(address).st_mode):
+        raise PortUnavailable("something that is not a socket has that name")
+    with sockets.listen(address, 0o660) as listener:
+        try:
+            yield listener
+        finally:
+            remove_file(address)
+
+
+def _require_servable(endpoint: _Endpoint) -> None:
+    import ssl
+
+    if not (find_spec("fastapi") and find_spec("uvicorn")):
+        raise PortUnavailable("it needs the extra `api`; install sandctl[api]")
+    if endpoint.tls:
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(endpoint.tls[0], endpoint.tls[1], "")
+        except OSError as error:
+            raise PortUnavailable(
+                f"controller.api.tls names no matching pair of PEM files: {describe(error)}"
+            ) from None
+
+
+class ApiSocket:
+    """It lives on the core's loop. Calls that are under way finish in the server that took them."""
+
+    def __init__(self, context: Context, policy_path: str | None) -> None:
+        self._context = context
+        self._arguments = [context.state.folder, policy_path or "", context.engine.address]
+        self._endpoint: _Endpoint | None = None
+        self._task: asyncio.Task[None] | None = None
+
+    def follow(self, settings: ControllerSettings) -> None:
+        tls = tuple(filter(None, (settings["api.tls.cert"], settings["api.tls.key"])))
+        listen = settings["api.listen"]
+        wanted = _Endpoint(listen, tls, tuple(map(sockets.identity, tls))) if listen else None
+        if wanted != self._endpoint:
+            self.close()
+            self._endpoint, self._task = wanted, asyncio.create_task(self._hold(wanted)) if wanted else None
+
+    async def _hold(self, endpoint: _Endpoint) -> None:
+        problem, reporter = None, self._context.reporter
+        while True:
+            try:
+                await self._context.core.blocking(_require_servable, endpoint)
+                with _listening(endpoint.listen) as listener:
+                    reporter.info("serving the API", address=endpoint.listen)
+                    arguments = [*self._arguments, *endpoint.tls]
+                    while await lend(self._context, listener, "sandctl.integrations.http.server", arguments):
+                        problem = None
+                        reporter.warning("the API's server ended; starting another")
+                    raise PortUnavailable("its server did not start")
+            except (OSError, PortUnavailable) as error:  # sandboxes matter more, so the loop goes on
+                if problem != (problem := describe(error)):
+                    fix = "see controller.api"
+                    reporter.error(
+                        "can't serve the API; trying again", address=endpoint.listen, error=problem, fix=fix
+                    )
+            await asyncio.sleep(_RETRY)
+
+    def close(self) -> None:
+        if self._task:
+            self._task.cancel()
