@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from sandctl_policy.egress import split_authority
 from sandctl_policy.errors import Fault
 from sandctl_policy.identity import agent_id
 from sandctl_policy.policy import EMPTY, Policy
@@ -42,8 +41,13 @@ def api_keys(policy: Policy) -> list[ApiKey]:
     ]
 
 
+def host_and_port(listen: str) -> tuple[str, int]:
+    host, _, port = listen.rpartition(":")
+    return host.strip("[]"), int(port)
+
+
 def _is_local(listen: str) -> bool:
-    if listen.startswith("/") or (host := split_authority(listen)[0]) == "localhost":
+    if listen.startswith("/") or (host := host_and_port(listen)[0]) == "localhost":
         return True
     with suppress(ValueError):
         return ipaddress.ip_address(host).is_loopback

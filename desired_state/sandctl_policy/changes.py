@@ -212,7 +212,10 @@ def compare(
                 access = _of_nested(was, old, "widens") or _of_nested(now, new, "revokes") or access
             if field.startswith("docker.env.") and now is not None and granting is not None:
                 access = access if field.removeprefix("docker.env.") in granting else "same"
-            if is_origin or field.startswith(_HIDDEN):
+            is_api_key = field.startswith("controller.api.keys.")
+            if is_api_key:
+                access = "revokes" if now is None or (was and not is_list) else "widens"
+            if is_origin or field.startswith(_HIDDEN) or (is_api_key and field.endswith(".key")):
                 was, now = was and "(set)", now and ("(changed)" if was else "(set)")
             changes.append(Change(field, shown(field, was), shown(field, now), access, forces_recreate))
             if access == "revokes" and _is_move(field, was, now):

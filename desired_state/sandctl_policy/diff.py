@@ -163,4 +163,10 @@ def _controller_fields(old: Policy, new: Policy) -> tuple[Fields, Fields]:
     before, after = (
         {f"controller.{key}": policy.controller.plain(key) for key in keys} for policy in (old, new)
     )
+    for fields, policy in ((before, old), (after, new)):
+        fields.pop("controller.api.keys", None)
+        for name, given in policy.controller["api.keys"].items():
+            place = f"controller.api.keys.{name}"
+            fields |= {f"{place}.key": given["key"], f"{place}.admin": given.get("admin") or None}
+            fields[f"{place}.agents"] = given.get("agents", list(policy.agents))
     return before, after

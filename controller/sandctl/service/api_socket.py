@@ -4,7 +4,7 @@ import asyncio
 import os
 import socket
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -15,7 +15,8 @@ from sandctl.reconcile.context import Context
 from sandctl.service.lending import lend
 from sandctl.store import sockets
 from sandctl.store.disk import remove_file
-from sandctl_policy.egress import split_authority
+from sandctl_policy.api_keys import host_and_port
+from sandctl_policy.egress import authority
 from sandctl_policy.sections import ControllerSettings
 
 _RETRY, _BACKLOG = 0.5, 1024
@@ -33,7 +34,7 @@ class _Endpoint:
 @contextmanager
 def _listening(address: str) -> Iterator[socket.socket]:
     if not address.startswith("/"):
-        host, port = split_authority(address)
+        host, port = host_and_port(address)
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         with socket.create_server((host, port), family=family, backlog=_BACKLOG) as listener:
             keep_from_children(listener)
@@ -65,7 +66,9 @@ def _require_servable(endpoint: _Endpoint) -> None:
 class ApiSocket:
     """It lives on the core's loop. Calls that are under way finish in the server that took them."""
 
-    def __init__(self, context: Context, policy_path: str | None) -> None:
+    def __init__(self, context: Context, policy_path: str | None, tell: Callable[[str | None], None]) -> None:
+        """`tell` gets the address that is served."""
+        self._tell = tell
         self._context = context
         self._arguments = [context.state.folder, policy_path or "", context.engine.address]
         self._endpoint: _Endpoint | None = None
@@ -77,6 +80,7 @@ class ApiSocket:
         wanted = _Endpoint(listen, tls, tuple(map(sockets.identity, tls))) if listen else None
         if wanted != self._endpoint:
             self.close()
+            self._tell(None)
             self._endpoint, self._task = wanted, asyncio.create_task(self._hold(wanted)) if wanted else None
 
     async def _hold(self, endpoint: _Endpoint) -> None:
@@ -85,13 +89,20 @@ class ApiSocket:
             try:
                 await self._context.core.blocking(_require_servable, endpoint)
                 with _listening(endpoint.listen) as listener:
-                    reporter.info("serving the API", address=endpoint.listen)
+                    address = endpoint.listen
+                    self._tell(
+                        address := address
+                        if address.startswith("/")
+                        else authority(*listener.getsockname()[:2])
+                    )
+                    reporter.info("serving the API", address=address)
                     arguments = [*self._arguments, *endpoint.tls]
                     while await lend(self._context, listener, "sandctl.integrations.http.server", arguments):
                         problem = None
                         reporter.warning("the API's server ended; starting another")
                     raise PortUnavailable("its server did not start")
             except (OSError, PortUnavailable) as error:  # sandboxes matter more, so the loop goes on
+                self._tell(None)
                 if problem != (problem := describe(error)):
                     fix = "see controller.api"
                     reporter.error(

@@ -67,7 +67,7 @@ class Watcher:
         self._files: FileTrigger | None = None
         self._events: EngineTrigger | None = None
         self._switch = HelperSwitch(context)
-        self._api = ApiSocket(context, source.path)
+        self._api = ApiSocket(context, source.path, self._note_api)
         self._metrics: Metrics | None = None
         self._unusable_address: str | None = None
         self._revision = 0
@@ -287,6 +287,11 @@ class Watcher:
         if self._metrics:
             self._metrics.turned(failed=bool(problem or self._unsound), policy_valid=policy_error is None)
         publish_status(self._state, self._status)
+
+    def _note_api(self, address: str | None) -> None:
+        if self._status.get("api") != address:
+            self._status["api"] = address
+            publish_status(self._state, self._status)
 
     def _serve_metrics(self, address: str | None) -> None:
         if self._metrics and self._metrics.address != address:

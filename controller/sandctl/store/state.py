@@ -20,6 +20,7 @@ from sandctl.store.notes import Notes
 from sandctl.store.processes import Processes
 from sandctl.store.records import Records
 from sandctl.store.registry import Registry
+from sandctl.store.rentals import Rentals
 from sandctl.store.rollouts import Rollouts
 from sandctl.store.scopes import Scopes
 from sandctl.store.tool_allowlists import ToolAllowlists
@@ -47,6 +48,7 @@ class State:
         self.healths = Healths(folder, self.instance.id)
         self.notes = Notes(folder, self.instance.id)
         self.kernels = Kernels(folder, self.instance.id)
+        self.rentals = Rentals(folder, self.instance.id)
         self.claims = Claims(folder, self.instance.id)
         self.processes = Processes(folder, self.instance.id, writable=writable)
         self.grants = Grants(folder, self.instance.id)

@@ -213,6 +213,8 @@ def _path(value: str, base: str) -> str:
 
 
 def _endpoint(value: str, base: str) -> str:
+    if value.endswith(":0"):  # the system chooses
+        return _listen(f"{value[:-1]}1")[:-1] + "0"
     return _path(value, base) if "/" in value and "://" not in value else _listen(value)
 
 

@@ -4,15 +4,12 @@ from functools import cache, partial
 from importlib.metadata import version
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
-from fastapi.exceptions import RequestValidationError
+from fastapi import FastAPI, Response
 from fastapi.openapi.utils import get_openapi
-from starlette.exceptions import HTTPException
 
 from sandctl.api.manager import AsyncSandboxManager
-from sandctl.integrations.http.problems import MEDIA_TYPE, Problem, problem, problem_of
+from sandctl.integrations.http.problems import ANSWERED, MEDIA_TYPE, Problem, answer
 from sandctl.integrations.http.v1 import commands, files, sandboxes, snapshots
-from sandctl_policy.errors import SandctlError
 
 _PROBLEM = {
     "description": "A problem.",
@@ -22,21 +19,6 @@ _SCHEMES = {
     "bearer": {"type": "http", "scheme": "bearer"},
     "key": {"type": "apiKey", "in": "header", "name": "X-API-Key"},
 }
-
-
-async def _answer(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        response = problem(error.status_code, error.detail).response()
-        response.headers.update(error.headers or {})
-        return response
-    if isinstance(error, RequestValidationError):
-        # Never the value, which may be a secret.
-        faults = (
-            f"{'.'.join(map(str, fault['loc']))[:100]}: {fault['msg']}" for fault in error.errors()[:10]
-        )
-        return problem(400, "; ".join(faults), "InvalidArgument").response()
-    assert isinstance(error, SandctlError)
-    return problem_of(error).response()
 
 
 def _document(app: FastAPI) -> dict[str, Any]:
@@ -53,7 +35,7 @@ def build_app(manager: AsyncSandboxManager) -> FastAPI:
         redoc_url=None,
         redirect_slashes=False,
         generate_unique_id_function=lambda route: route.name,
-        exception_handlers=dict.fromkeys((HTTPException, RequestValidationError, SandctlError), _answer),
+        exception_handlers=dict.fromkeys(ANSWERED, answer),
     )
     app.state.manager = manager
     app.openapi = cache(partial(_document, app))  # type: ignore[method-assign]

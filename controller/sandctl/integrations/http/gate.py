@@ -7,10 +7,13 @@ from hashlib import sha256
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from sandctl.integrations.http.problems import problem
+from sandctl.integrations.http.e2b import apps
+from sandctl.integrations.http.problems import answer
 from sandctl_policy.api_keys import ApiKey
+from sandctl_policy.errors import SandctlError
 
 MOST_JSON = 16 * 1024 * 1024
 _PATIENCE, _LOOK_EVERY = 60.0, 0.25
@@ -62,34 +65,55 @@ class _Exchange:
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, keys: Callable[[], Sequence[ApiKey]]) -> None:
-        self._app = app
+    def __init__(self, own: ASGIApp, e2b: apps.E2b, keys: Callable[[], Sequence[ApiKey]]) -> None:
+        self._own = own
+        self._e2b = e2b
         self._keys = keys
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers = Headers(scope=scope)
-        if scope["path"] == "/healthz":
-            await self._app(scope, receive, send)
-        elif (key := _key_in(headers, self._keys())) is None:
-            await problem(401, "send a key as `Authorization: Bearer` or `X-API-Key`").response()(
-                scope, receive, send
-            )
-        elif "origin" in headers:
-            await problem(403, "a web page may not call this API; call it from your server").response()(
-                scope, receive, send
+    def _admit(self, request: Request, is_own: bool) -> ASGIApp:
+        """It adds the key to the request's scope. A sandbox's token is good for as long as its owner's key."""
+        if apps.is_for_a_sandbox(request):
+            rental, app = self._e2b.admit(request)
+            request.scope["rental"] = rental
+            key = next(
+                (key for key in self._keys() if key.name == rental.owner and key.reaches(rental.agent)), None
             )
         else:
-            is_file = scope["method"] == "PUT" and scope["path"].endswith("/files")
-            exchange = _Exchange(receive, send, float("inf") if is_file else MOST_JSON)
-            if not await self._serve({**scope, "auth": key}, exchange) and not exchange.has_answered:
-                await problem(401, "the key was changed or removed").response()(scope, receive, send)
+            key, app = _key_in(request.headers, self._keys()), self._own if is_own else self._e2b.control
+        if key is None:
+            raise HTTPException(401, "send a key as `Authorization: Bearer` or `X-API-Key`")
+        if "origin" in request.headers:
+            raise HTTPException(403, "a web page may not call this API; call it from your server")
+        request.scope["auth"] = key
+        return app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request, path = Request(scope), scope["path"]
+        is_own = (path == "/healthz" or path.startswith("/v1/")) and not apps.is_for_a_sandbox(request)
+        if is_own and path == "/healthz":
+            await self._own(scope, receive, send)
+            return
+        is_file = (request.method, path) == ("POST", "/files") or (
+            request.method == "PUT" and path.endswith("/files")
+        )
+        exchange = _Exchange(receive, send, float("inf") if is_file else MOST_JSON)
+        try:
+            if (
+                not await self._serve(self._admit(request, is_own), scope, exchange)
+                and not exchange.has_answered
+            ):
+                raise HTTPException(401, "the key was changed or removed")
+        except (HTTPException, SandctlError) as error:
+            if exchange.has_answered:
+                raise
+            await (await (answer if is_own else apps.answer)(request, error))(scope, receive, send)
 
     def _still_holds(self, had: ApiKey) -> bool:
         return any(key.secret == had.secret and key.covers(had) for key in self._keys())
 
-    async def _serve(self, scope: Scope, exchange: _Exchange) -> bool:
+    async def _serve(self, app: ASGIApp, scope: Scope, exchange: _Exchange) -> bool:
         """False where it was cut short."""
-        work = asyncio.ensure_future(self._app(scope, exchange.receive, exchange.send))
+        work = asyncio.ensure_future(app(scope, exchange.receive, exchange.send))
         gone = asyncio.create_task(exchange.until_gone())
         try:
             while not (work.done() or gone.done()) and self._still_holds(scope["auth"]):

@@ -2,7 +2,9 @@
 
 from http import HTTPStatus
 
+from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, Field
+from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from sandctl import errors
@@ -20,6 +22,7 @@ _STATUSES: dict[type, int] = {
     **dict.fromkeys((errors.EngineUnavailable, errors.StateError, errors.ManagerClosed), 503),
 }
 _OTHERWISE = 409
+ANSWERED = (HTTPException, RequestValidationError, SandctlError)
 
 
 class Problem(BaseModel):
@@ -42,3 +45,23 @@ def problem(status: int, detail: str, code: str | None = None) -> Problem:
 def problem_of(error: SandctlError) -> Problem:
     status = next((_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES), _OTHERWISE)
     return problem(status, str(error), type(error).__name__)
+
+
+def any_problem(error: Exception) -> Problem:
+    """Of one of `ANSWERED`."""
+    if isinstance(error, HTTPException):
+        return problem(error.status_code, error.detail)
+    if isinstance(error, RequestValidationError):
+        # Never the value, which may be a secret.
+        faults = (
+            f"{'.'.join(map(str, fault['loc']))[:100]}: {fault['msg']}" for fault in error.errors()[:10]
+        )
+        return problem(400, "; ".join(faults), "InvalidArgument")
+    assert isinstance(error, SandctlError)
+    return problem_of(error)
+
+
+async def answer(request: object, error: Exception) -> Response:
+    response = any_problem(error).response()
+    response.headers.update(getattr(error, "headers", None) or {})
+    return response

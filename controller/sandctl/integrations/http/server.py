@@ -11,6 +11,8 @@ import uvicorn
 from sandctl.api.manager import AsyncSandboxManager
 from sandctl.api.routing import Router
 from sandctl.integrations.http.app import build_app
+from sandctl.integrations.http.e2b.apps import E2b
+from sandctl.integrations.http.e2b.renting import Renting
 from sandctl.integrations.http.gate import Gate
 from sandctl.service.controller import Controller
 from sandctl.service.lending import borrowed
@@ -27,8 +29,10 @@ async def _serve(router: Router, listener: socket.socket, watcher: socket.socket
         policy = router.state.applied.current().policy
         return api_keys(policy) if policy.controller["api.listen"] else []
 
+    manager = AsyncSandboxManager._over(router)
+    e2b = E2b(renting := Renting(manager))
     config = uvicorn.Config(
-        Gate(build_app(AsyncSandboxManager._over(router)), keys),
+        Gate(build_app(manager), e2b, keys),
         interface="asgi3",
         http="h11",
         ws="none",
@@ -44,12 +48,15 @@ async def _serve(router: Router, listener: socket.socket, watcher: socket.socket
     )
     config.load()
     serving = asyncio.create_task((server := uvicorn.Server(config)).serve([listener]))
+    ending = asyncio.create_task(renting.end_those_due())
     watcher.sendall(b".")
     watcher.setblocking(False)
     taken_back = asyncio.create_task(asyncio.get_running_loop().sock_recv(watcher, 1))
     await asyncio.wait([serving, taken_back], return_when=asyncio.FIRST_COMPLETED)
     server.should_exit = True
+    ending.cancel()
     await serving
+    await e2b.runs.all_ended()
 
 
 def main(folder: str, policy_path: str, engine_address: str, *tls: str) -> None:

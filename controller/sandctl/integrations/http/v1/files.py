@@ -1,11 +1,12 @@
 """A sandbox's files. Relative paths start at its workdir."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
+from sandctl.api.sandbox import AsyncSandbox
 from sandctl.integrations.http.caller import Box
 from sandctl.integrations.http.v1.shapes import BYTES, RAW, Asked, Name, Streamed, Told, as_lines, lines_of
 
@@ -41,8 +42,7 @@ class Change(Told):
     change: str
 
 
-@routes.get("/files", response_class=Response, responses={200: RAW})
-async def read_file(box: Box, path: str, user: str | None = None) -> Response:
+def download(box: AsyncSandbox, path: str, user: str | None) -> Response:
     async def content() -> AsyncGenerator[bytes, None]:
         with box._recorded("read", path, user=user):
             async with aclosing(box._files(user=user).stream(path)) as chunks:
@@ -50,6 +50,18 @@ async def read_file(box: Box, path: str, user: str | None = None) -> Response:
                     yield chunk
 
     return Streamed(content(), BYTES)
+
+
+async def upload(
+    box: AsyncSandbox, path: str, body: AsyncIterator[bytes], mode: int | None, user: str | None
+) -> None:
+    with box._recorded("write", path, user=user):
+        await box._files(user=user).write(path, (chunk async for chunk in body if chunk), mode)
+
+
+@routes.get("/files", response_class=Response, responses={200: RAW})
+async def read_file(box: Box, path: str, user: str | None = None) -> Response:
+    return download(box, path, user)
 
 
 @routes.put("/files", status_code=204, openapi_extra={"requestBody": RAW})
@@ -61,9 +73,7 @@ async def write_file(
     user: str | None = None,
 ) -> None:
     """All or nothing. It makes parent folders."""
-    with box._recorded("write", path, user=user):
-        chunks = (chunk async for chunk in request.stream() if chunk)
-        await box._files(user=user).write(path, chunks, int(mode, 8) if mode else None)
+    await upload(box, path, request.stream(), int(mode, 8) if mode else None, user)
 
 
 @routes.delete("/files", status_code=204)

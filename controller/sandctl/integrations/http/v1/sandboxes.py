@@ -1,9 +1,10 @@
 """Getting, listing, stopping and removing sandboxes."""
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request, Response
 
 from sandctl.api.sandbox import AsyncSandbox
 from sandctl.integrations.http.caller import Box, Calling, id_of
+from sandctl.integrations.http.ports import METHODS, Relayed
 from sandctl.integrations.http.v1.shapes import Asked, Told
 from sandctl.service.selection import Selection
 
@@ -109,3 +110,9 @@ async def stop(box: Box, now: bool = False) -> Done:
 @routes.get("/{sandbox}/usage")
 async def usage(box: Box) -> Used:
     return Used.model_validate(await box.usage())
+
+
+@routes.api_route("/{sandbox}/ports/{port}/{rest:path}", methods=METHODS, include_in_schema=False)
+async def relay(box: Box, port: int, request: Request) -> Response:
+    """What answers is the sandbox's own server, so the document can't describe it."""
+    return Relayed(box, port, request, b"/" + request.scope["raw_path"].split(b"/", 6)[-1])

@@ -1,0 +1,1 @@
+"""E2B's protocol, for its unmodified SDKs."""

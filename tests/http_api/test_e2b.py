@@ -1,0 +1,229 @@
+"""E2B's own SDKs, unmodified, against a real watcher and engine."""
+
+import asyncio
+import io
+
+import e2b
+import e2b_code_interpreter
+import httpx
+import pytest
+from e2b import AsyncSandbox, Sandbox
+
+from support.world import until
+
+KEY, OTHER = "e2b_" + "a1" * 20, "e2b_" + "b2" * 20
+
+
+@pytest.fixture
+def declare(real_world):
+    def write(image=None, env=None, **keys):
+        api = {"listen": "127.0.0.1:0", "keys": {"one": {"key": KEY}, "other": {"key": OTHER}}}
+        docker = {"workdir": "/home/user", "image": image or real_world.outside.base, "env": env or {}}
+        real_world.write(controller={"api": api}, docker=docker, **keys)
+
+    return write
+
+
+@pytest.fixture
+def url(real_world, declare, monkeypatch):
+    declare()
+    real_world.manager()
+    served = "http://" + until(lambda: real_world.cli("status", "--json").json["watcher"].get("api"))
+    for name, value in {"API_URL": served, "SANDBOX_URL": served, "API_KEY": KEY}.items():
+        monkeypatch.setenv(f"E2B_{name}", value)
+    return served
+
+
+def test_a_sandbox_is_made_listed_paused_forked_and_killed(url, real_world):
+    one, two = (Sandbox.create(metadata={"n": f"{n} é&"}, envs={"GIVEN": "yes"}) for n in (1, 2))
+    pages = Sandbox.list(limit=1)
+    assert [pages.next_items()[0].sandbox_id for _ in range(2)] == [two.sandbox_id, one.sandbox_id]
+    assert [info.sandbox_id for info in Sandbox.list(e2b.SandboxQuery({"n": "1 é&"})).next_items()] == [
+        one.sandbox_id
+    ]
+    assert (Sandbox.list(api_key=OTHER).next_items(), Sandbox.kill(one.sandbox_id, api_key=OTHER)) == (
+        [],
+        False,
+    )
+    one.files.write("kept", "here")
+    assert (one.pause(), one.is_running(), one.get_info().state) == (True, False, "paused")
+    assert (
+        Sandbox.connect(one.sandbox_id).commands.run("echo $GIVEN $(cat ~/kept) $PWD").stdout
+        == "yes here /home/user\n"
+    )
+    assert one.get_metrics()[0].mem_used > 0
+    [fork], snapshot = one.fork(), one.create_snapshot()
+    assert (one.kill(), one.is_running(), fork.files.read("kept")) == (True, False, "here")
+    assert (again := Sandbox.create(snapshot.snapshot_id)).files.read("kept") == "here"
+    assert Sandbox.delete_snapshot(snapshot.snapshot_id)
+    for sandbox in (two, fork, again):
+        sandbox.set_timeout(0)
+    until(lambda: not list(real_world.state.glob("slots/chat*")))
+
+
+def test_what_the_policy_decides_is_refused_with_its_key(url):
+    with pytest.raises(e2b.AuthenticationException):
+        Sandbox.create(api_key="e2b_" + "00" * 20)
+    for asked, said in (
+        ({"network": {"allow_out": ["example.org"]}}, "egress.allow"),
+        ({"template": "typo"}, "agent's id"),
+    ):
+        with pytest.raises(e2b.SandboxException, match=said):
+            Sandbox.create(**asked)
+    sandbox = Sandbox.create()
+    with pytest.raises(e2b.SandboxException, match="allowUsers"):
+        sandbox.commands.run("id", user="root")
+    for token in ("", "wrong", KEY):
+        headers = {"E2b-Sandbox-Id": sandbox.sandbox_id, "X-Access-Token": token}
+        assert httpx.get(f"{url}/files?path=/etc/passwd", headers=headers).status_code == 401
+
+
+def test_commands_run_in_the_background_take_stdin_and_are_joined_again(url):
+    commands = Sandbox.create().commands
+    with pytest.raises(e2b.CommandExitException) as failed:
+        commands.run("echo out; echo é >&2; exit 3")
+    assert (failed.value.exit_code, failed.value.stdout, failed.value.stderr) == (3, "out\n", "é\n")
+    with pytest.raises(e2b.TimeoutException):
+        commands.run("sleep 600", timeout=0.5)
+    with pytest.raises(e2b.InvalidArgumentException, match="does not exist"):
+        commands.run("true", cwd="missing")
+    (cat := commands.run("exec cat", background=True, stdin=True)).disconnect()
+    until(lambda: [one.pid for one in commands.list()] == [cat.pid])
+    joined = commands.connect(cat.pid)
+    until(lambda: commands.run(f"cat /proc/{cat.pid}/comm").stdout == "cat\n")
+    commands.send_stdin(cat.pid, "a")
+    commands.stream_input(cat.pid, ["b", b"c"])
+    commands.close_stdin(cat.pid)
+    assert joined.wait().stdout == "abc"
+    sleeper = commands.run("sleep 600", background=True)
+    assert (sleeper.kill(), commands.list(), sleeper.kill()) == (True, [], False)
+
+
+def test_a_terminal_follows_a_resize_and_can_be_killed(url):
+    pty, shown = Sandbox.create().pty, []
+    terminal = pty.create(e2b.PtySize(24, 80), envs={"GIVEN": "yes"})
+    pty.resize(terminal.pid, e2b.PtySize(30, 100))
+    pty.send_stdin(terminal.pid, b"echo $GIVEN $(stty size); exit\n")
+    assert (terminal.wait(on_pty=shown.append).exit_code, b"yes 30 100" in b"".join(shown)) == (0, True)
+    other = pty.create(e2b.PtySize(24, 80))
+    assert (pty.kill(other.pid), pty.kill(other.pid)) == (True, False)
+
+
+def test_each_file_call_works(url):
+    files, content = (sandbox := Sandbox.create()).files, bytes(range(256)) * 20_000
+    assert files.write("a/é", content).path == "/home/user/a/é"
+    files.write("streamed", io.BytesIO(content), gzip=True)
+    files.write_files([{"path": "a/b/empty", "data": ""}, {"path": "/tmp/two", "data": "2"}])
+    assert (
+        files.read("a/é", "bytes"),
+        b"".join(files.read("streamed", "stream")),
+        files.read("/tmp/two"),
+    ) == (content, content, "2")
+    sandbox.commands.run("ln -s b a/link")
+    assert [(one.name, one.type.value) for one in files.list("a", depth=2)] == [
+        ("b", "dir"),
+        ("empty", "file"),
+        ("link", "symlink"),
+        ("é", "file"),
+    ]
+    info = files.rename("streamed", "a/moved")
+    assert (info.size, info.owner, info.permissions) == (len(content), "user", "-rw-r--r--")
+    watch, seen = files.watch_dir("a"), []
+    assert (files.make_dir("a/new"), files.make_dir("a/new")) == (True, False)
+    until(lambda: seen.extend(watch.get_new_events()) or seen)
+    assert (seen[0].name, seen[0].type.value) == ("new", "create")
+    watch.stop()
+    files.remove("a")
+    assert not files.exists("a")
+    with pytest.raises(e2b.FileNotFoundException):
+        files.read("a/é")
+    assert httpx.post(sandbox.upload_url("signed"), files={"file": b"by url"}).status_code == 200
+    assert httpx.get(link := sandbox.download_url("signed", use_signature_expiration=60)).content == b"by url"
+    for wrong in (
+        link.replace("signed", "other"),
+        sandbox.download_url("signed", use_signature_expiration=-5),
+    ):
+        assert httpx.get(wrong).status_code == 401
+
+
+SERVER = """
+import http.server
+class Echo(http.server.BaseHTTPRequestHandler):
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["content-length"]))
+        self.send_response(201); self.end_headers(); self.wfile.write(f"{self.path} {body} {self.headers}".encode())
+http.server.HTTPServer(("127.0.0.1", 3000), Echo).serve_forever()
+"""
+
+
+def test_a_port_is_reached_with_the_token_which_its_server_never_sees(url):
+    (sandbox := Sandbox.create()).files.write("server.py", SERVER)
+    headers = {
+        "Host": sandbox.get_host(3000),
+        "E2B-Traffic-Access-Token": sandbox.traffic_access_token,
+        "X-API-Key": KEY,
+    }
+    assert httpx.get(url, headers=headers).status_code == 502
+    sandbox.commands.run("python3 server.py", background=True)
+    said = until(
+        lambda: (
+            (answer := httpx.post(f"{url}/a%20b?c", headers=headers, content="d")).status_code == 201
+            and answer.text
+        )
+    )
+    assert (said.startswith("/a%20b?c b'd'"), KEY in said, sandbox.traffic_access_token in said) == (
+        True,
+        False,
+        False,
+    )
+    assert httpx.get(url, headers={"Host": sandbox.get_host(3000)}).status_code == 401
+    [own] = (
+        one
+        for one in httpx.get(f"{url}/v1/sandboxes?user=e2b", headers={"X-API-Key": KEY}).json()["sandboxes"]
+    )
+    said = httpx.post(
+        f"{url}/v1/sandboxes/{own['id']}/ports/3000/x/y", headers={"X-API-Key": KEY}, content="d"
+    ).text
+    assert (said.startswith("/x/y b'd'"), KEY in said) == (True, False)
+
+
+def test_the_async_sdk_streams_through_an_edit_of_the_policy(url, declare):
+    async def use():
+        sandbox, seen = await AsyncSandbox.create(), asyncio.Queue()
+        watch = await sandbox.files.watch_dir(".", seen.put_nowait)
+        long = await sandbox.commands.run(
+            "seq 3; until test -e go; do sleep 0.05; done; seq 4 6", background=True
+        )
+        declare(env={"EDITED": "yes"})
+        while (await sandbox.commands.run("echo $EDITED")).stdout != "yes\n":
+            await asyncio.sleep(0.1)
+        await sandbox.files.write("go", "")
+        name = (await seen.get()).name
+        await watch.stop()
+        return (await long.wait()).stdout.split(), name
+
+    assert asyncio.run(use()) == (list("123456"), "go")
+
+
+def test_the_code_interpreter_keeps_variables_in_each_context(url, declare, real_world):
+    declare(real_world.outside.data)
+    real_world.cli("reconcile")
+    sandbox = e2b_code_interpreter.Sandbox.create(envs={"GIVEN": "yes"})
+    ran = sandbox.run_code(
+        "import os; x = 6; print(os.environ['GIVEN'], os.environ['ONCE']); x * 7", envs={"ONCE": "too"}
+    )
+    assert (ran.text, "".join(ran.logs.stdout), sandbox.run_code("'ONCE' in os.environ").text) == (
+        "42",
+        "yes too\n",
+        "False",
+    )
+    assert sandbox.run_code("import matplotlib.pyplot as p; p.plot([1, x]); p.show()").results[0].png
+    context = sandbox.create_code_context(cwd="/tmp")
+    assert sandbox.run_code("import os; print(os.getcwd()); x", context=context).error.name == "NameError"
+    assert [one.cwd for one in sandbox.list_code_contexts()] == ["/home/user", "/tmp"]
+    sandbox.remove_code_context(context)
+    with pytest.raises(e2b.TimeoutException):
+        sandbox.run_code("while True: pass", timeout=0.5)
+    assert sandbox.run_code("x").text == "6"
+    with pytest.raises(e2b.SandboxException, match="no Jupyter kernel named r"):
+        sandbox.run_code("1", language="r")
