@@ -29,6 +29,7 @@ SUITES = (
     "disk",
     "evals",
     "cells",
+    "http_api",
     "inside_openclaw",
     "cluster",
 )

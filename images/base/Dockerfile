@@ -24,6 +24,9 @@ RUN dpkg-divert --local --rename /usr/lib/python3*/EXTERNALLY-MANAGED \
  && git config --system user.name Sandbox \
  && echo sandctl.invalid >/etc/mailname
 
+# Programs that were written for E2B expect their files there.
+RUN ln -s /workspace /home/user
+
 # What a sandbox installs for itself comes last, so that it can't stand in for python3.
 ENV EMAIL=sandbox@sandctl.invalid \
     LANG=C.UTF-8 \

@@ -2,7 +2,10 @@
 
 import json
 import re
+import socket
 import ssl
+import subprocess
+import sys
 from contextlib import suppress
 
 import httpx
@@ -13,7 +16,7 @@ import yaml
 from support.world import until
 
 ALL, OTHER = "key-for-every-agent", "key-for-the-other-agent"
-KEYS = {"all": {"key": ALL}, "other": {"key": OTHER, "agents": "other"}}
+KEYS = {"all": {"key": ALL, "admin": True}, "other": {"key": OTHER, "agents": "other"}}
 
 
 class Api:
@@ -110,6 +113,8 @@ def test_every_route_refuses_a_missing_key_and_another_agents(api):
     for method, path in routes:
         url = re.sub(r"\{\w+\}", "stdout", path.replace("/v1/sandboxes/{sandbox}", box))
         assert [one.request(method, url).status_code for one in (nobody, wrong)] == [401, 401]
+        if not path.startswith("/v1/sandboxes"):
+            assert other.request(method, url).status_code == 403
         if "{sandbox}" in path:
             assert other.request(method, url).json()["code"] == "SandboxNotFound", (method, path)
     assert {one["agent"] for one in other.get("/v1/sandboxes").json()["sandboxes"]} <= {"other"}
@@ -191,3 +196,72 @@ def test_a_diff_shows_no_key(fake_world, tmp_path):
     api.declare({"keys": {"all": {"key": "another-long-secret"}}})
     told = "".join(fake_world.cli("diff", old, fake_world.path, *more).out for more in ([], ["--json"]))
     assert ("api.keys" in told, ALL in told, "another-long" in told) == (True, False, False), told
+
+
+def test_an_admin_plans_pauses_and_undoes(api):
+    box = chat_in(client := api.client())
+    assert client.post("/v1/reconcile").status_code == 200
+    client.post("/v1/rollouts/pause")
+    assert client.get("/v1/rollouts").json()["paused"] is True
+    client.post("/v1/rollouts/resume")
+    api.declare(docker={"env": {"EDITED": "yes"}})
+
+    def edited():
+        return client.post(f"{box}/exec", json={"command": "echo -n $EDITED"}).json()["stdout"]
+
+    until(edited)
+    assert (client.post("/v1/rollouts/undo").status_code, "actions" in client.get("/v1/plan").json()) == (
+        204,
+        True,
+    )
+    until(lambda: not edited())
+    assert "recreate" in [event["name"] for event in client.get(f"{box}/events").json()["events"]]
+
+
+@pytest.mark.slow
+def test_a_connection_that_never_finishes_its_head_is_closed(api):
+    api.client()
+    with socket.socket(socket.AF_UNIX) as idle:
+        idle.connect(api.socket)
+        idle.sendall(b"GET /healthz HTTP/1.1\r\n")
+        assert idle.recv(1) == b""
+
+
+@pytest.mark.slow
+def test_schemathesis_finds_no_crash_and_no_departure_from_the_document(api, tmp_path):
+    api.declare({"listen": "127.0.0.1:0"})
+    address = until(lambda: re.search(r"127.0.0.1:\d+", api.world.cli("status", "--json").out))[0]
+    made = httpx.post(
+        f"http://{address}/v1/sandboxes", json={}, headers={"X-API-Key": ALL}, timeout=60
+    ).json()
+    (tmp_path / "schemathesis.toml").write_text(f'[parameters]\n"path.sandbox" = "{made["id"]}"\n')
+    checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
+    command = [
+        sys.executable,
+        "-c",
+        "import schemathesis.cli as c; c.schemathesis()",
+        "run",
+        f"http://{address}/v1/openapi.json",
+    ]
+    # A watch never ends, and the others would make or remove a container for each example.
+    skipped = "^(watch|get_or_create|remove|stop|reconcile)$"
+    command += [
+        "-H",
+        f"X-API-Key: {ALL}",
+        "--checks",
+        checks,
+        "-n",
+        "10",
+        "--phases",
+        "fuzzing",
+        "--seed",
+        "1",
+    ]
+    ran = subprocess.run(
+        [*command, "--exclude-operation-id-regex", skipped],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert ran.returncode == 0, ran.stdout + ran.stderr

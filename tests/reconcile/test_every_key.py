@@ -160,6 +160,20 @@ TIMING = {
         "test_a_context_is_watched_and_a_build_that_fails_or_hangs_changes_no_sandbox",
     ),
     "controller.metrics": ("127.0.0.1:9464", "test_the_watcher_serves_metrics_and_health"),
+    "controller.api.listen": (
+        "api.sock/",
+        "test_a_stream_outlives_an_edit_a_move_of_the_api_and_its_watcher",
+    ),
+    "controller.api.tls.cert": ("cert.pem", "test_tls_can_be_turned_on_while_it_runs"),
+    "controller.api.tls.key": ("key.pem", "test_tls_can_be_turned_on_while_it_runs"),
+    "controller.api.behindProxy": (
+        True,
+        "test_a_policy_that_would_serve_it_unsafely_is_refused_and_no_key_is_shown",
+    ),
+    "controller.api.keys": (
+        {"a": {"key": "k" * 16}},
+        "test_every_route_refuses_a_missing_key_and_another_agents",
+    ),
     "controller.upstreamProxy": (
         "proxy.example.org:3128",
         "test_allowed_traffic_goes_through_it_and_nothing_else",

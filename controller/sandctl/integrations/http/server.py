@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from sandctl.api.manager import AsyncSandboxManager
 from sandctl.api.routing import Router
@@ -22,6 +23,37 @@ from sandctl_policy.api_keys import ApiKey, api_keys
 from sandctl_policy.errors import SandctlError
 
 MOST_CONNECTIONS, LONGEST_HEAD = 1024, 64 * 1024
+_HEAD_PATIENCE = 10.0
+
+
+class _Impatient(H11Protocol):
+    """uvicorn would wait for ever for a request's head, and such connections could take every place."""
+
+    _waiting: asyncio.TimerHandle | None = None
+
+    def _await_head(self) -> None:
+        def give_up(earlier: object) -> None:
+            if self.cycle is earlier:
+                self.transport.abort()
+
+        self._stop_waiting()
+        self._waiting = self.loop.call_later(_HEAD_PATIENCE, give_up, self.cycle)
+
+    def _stop_waiting(self) -> None:
+        if self._waiting:
+            self._waiting.cancel()
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._await_head()
+
+    def on_response_complete(self) -> None:
+        self._await_head()
+        super().on_response_complete()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._stop_waiting()
+        super().connection_lost(exc)
 
 
 async def _serve(router: Router, listener: socket.socket, watcher: socket.socket, tls: Sequence[str]) -> None:
@@ -34,7 +66,7 @@ async def _serve(router: Router, listener: socket.socket, watcher: socket.socket
     config = uvicorn.Config(
         Gate(build_app(manager), e2b, keys),
         interface="asgi3",
-        http="h11",
+        http=_Impatient,
         ws="none",
         lifespan="off",
         log_config=None,

@@ -48,7 +48,7 @@ class Timed(Asked):
 
 class Sized(Timed):
     cpu_count: int | None = None
-    memory_mb: int | None = Field(None, alias="memoryMB")
+    memory_mb: int | None = Field(default=None, alias="memoryMB")
 
 
 class Wanted(Sized):

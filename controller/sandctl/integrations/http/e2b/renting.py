@@ -72,7 +72,9 @@ class Renting:
             if not rental.snapshot_of:
                 box = await self.manager.get_or_create(USER, rental.id, agent=rental.agent)
                 if (await box.exec(["test", "-d", HOME])).exit_code:
-                    raise ImageError(f"its image has no {HOME}; set the agent's docker.workdir to that")
+                    raise ImageError(
+                        f"its image has no {HOME}; build sandctl's image again, or set the agent's docker.workdir to that"
+                    )
             if rental.ends_at is not None:  # its start does not count against it
                 rental.ends_at += time.time() - rental.started_at
             return self.save(rental)
