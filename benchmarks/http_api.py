@@ -19,7 +19,8 @@ class Client:
     def open(self, method: str, path: str, body: Any = None) -> http.client.HTTPResponse:
         headers = {"X-API-Key": KEY, "Content-Type": "application/json"}
         self._connection.request(method, f"/v1/sandboxes{path}", body, headers)
-        assert (answer := self._connection.getresponse()).status < 300, answer.read()
+        answer = self._connection.getresponse()
+        assert answer.status < 300, answer.read()
         return answer
 
     def post(self, path: str, **body: object) -> Any:

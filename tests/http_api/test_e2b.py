@@ -33,7 +33,8 @@ def test_a_sandbox_is_made_listed_paused_forked_and_killed(url, real_world):
     assert one.get_metrics()[0].mem_used > 0
     [fork], snapshot = one.fork(), one.create_snapshot()
     assert (one.kill(), one.is_running(), fork.files.read("kept")) == (True, False, "here")
-    assert (again := Sandbox.create(snapshot.snapshot_id)).files.read("kept") == "here"
+    again = Sandbox.create(snapshot.snapshot_id)
+    assert again.files.read("kept") == "here"
     assert Sandbox.delete_snapshot(snapshot.snapshot_id)
     for sandbox in (two, fork, again):
         sandbox.set_timeout(0)
@@ -117,7 +118,8 @@ def test_each_file_call_works(url):
     with pytest.raises(e2b.FileNotFoundException):
         files.read("a/é")
     assert httpx.post(sandbox.upload_url("signed"), files={"file": b"by url"}).status_code == 200
-    assert httpx.get(link := sandbox.download_url("signed", use_signature_expiration=60)).content == b"by url"
+    link = sandbox.download_url("signed", use_signature_expiration=60)
+    assert httpx.get(link).content == b"by url"
     for wrong in (
         link.replace("signed", "other"),
         sandbox.download_url("signed", use_signature_expiration=-5),
