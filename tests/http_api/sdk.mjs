@@ -22,7 +22,8 @@ await box.pty.sendInput(terminal.pid, Buffer.from("stty size; exit\n"));
 await terminal.wait();
 assert.match(shown, /30 100/);
 
-const { promise: changed, resolve } = Promise.withResolvers();
+let resolve;
+const changed = new Promise((given) => (resolve = given));
 const watch = await box.files.watchDir(".", resolve);
 await box.files.write([{ path: "a/é", data: "one" }, { path: "a/two", data: new Blob(["two"]) }]);
 assert.equal((await changed).name, "a");
