@@ -27,12 +27,14 @@ spec:
       containers:
         - name: controller
           image: registry.example.org/sandctl/controller:1
-          env: [{name: SANDCTL_CONFIG, value: /policy/sandctl.yaml}]
-          ports: [{name: metrics, containerPort: 9464}]
+          env:
+            - {name: SANDCTL_CONFIG, value: /policy/sandctl.yaml}
+            - {name: CHAT_KEY, valueFrom: {secretKeyRef: {name: sandctl, key: chat-key}}}
+          ports: [{name: api, containerPort: 8700}, {name: metrics, containerPort: 9464}]
           readinessProbe: {httpGet: {path: /healthz, port: metrics}, periodSeconds: 5}
           resources:
-            requests: {cpu: 50m, memory: 192Mi}
-            limits: {memory: 512Mi}
+            requests: {cpu: 50m, memory: 256Mi}
+            limits: {memory: 768Mi}
           securityContext:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
@@ -46,3 +48,10 @@ spec:
         - {name: policy, configMap: {name: sandctl}}
         - {name: state, persistentVolumeClaim: {claimName: sandctl-state}}
         - {name: tmp, emptyDir: {}}
+---
+apiVersion: v1
+kind: Service
+metadata: {name: sandctl}
+spec:
+  selector: {app: sandctl}
+  ports: [{name: api, port: 80, targetPort: api}]

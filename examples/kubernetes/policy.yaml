@@ -9,6 +9,11 @@ data:
       backend: kubernetes
       kubernetes: {storage: 5g}
       metrics: 0.0.0.0:9464
+      api:
+        listen: 0.0.0.0:8700
+        behindProxy: true   # your Ingress or mesh ends TLS; without one, set tls instead
+        keys:
+          chat: {key: "${CHAT_KEY}"}
     agents:
       defaults:
         sandbox:

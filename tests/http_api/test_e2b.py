@@ -2,6 +2,13 @@
 
 import asyncio
 import io
+import itertools
+import json
+import re
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
 
 import e2b
 import e2b_code_interpreter
@@ -9,6 +16,8 @@ import httpx
 import pytest
 from e2b import AsyncSandbox, Sandbox
 
+from sandctl.integrations.http.e2b import contents, control, folders, interpreter, processes, watches
+from sandctl.store import sockets
 from support.http_api import KEY, OTHER
 from support.world import until
 
@@ -47,15 +56,94 @@ def test_what_the_policy_decides_is_refused_with_its_key(url):
     for asked, said in (
         ({"network": {"allow_out": ["example.org"]}}, "egress.allow"),
         ({"template": "typo"}, "agent's id"),
+        ({"cpu_count": 8}, "docker.cpus"),
+        ({"memory_mb": 8192}, "docker.memory"),
     ):
         with pytest.raises(e2b.SandboxException, match=said):
             Sandbox.create(**asked)
     sandbox = Sandbox.create()
     with pytest.raises(e2b.SandboxException, match="allowUsers"):
         sandbox.commands.run("id", user="root")
+    for call, said in (
+        (lambda: sandbox.update_network({"allow_out": ["example.org"]}), "egress.allow"),
+        (lambda: sandbox.set_paused_retention(86400), "workspaceDays"),
+        (lambda: sandbox.pause(mode="full"), "not its memory"),
+        (lambda: e2b.Volume.create("data"), "docker.binds"),
+        (lambda: e2b.Template.build(e2b.Template().from_base_image(), "mine"), "docker.build"),
+    ):
+        with pytest.raises(Exception, match=said):
+            call()
     for token in ("", "wrong", KEY):
         headers = {"E2b-Sandbox-Id": sandbox.sandbox_id, "X-Access-Token": token}
         assert httpx.get(f"{url}/files?path=/etc/passwd", headers=headers).status_code == 401
+
+
+def test_every_route_refuses_a_missing_key_and_another_keys_sandbox(url):
+    sandbox, others = Sandbox.create(), Sandbox.create(api_key=OTHER)
+    client = httpx.Client(base_url=url)
+
+    def calls(*parts):
+        for route in (route for part in parts for route in part.routes.routes):
+            path = re.sub(r"\{[\w:]+\}", sandbox.sandbox_id, route.path)
+            yield from ((method, path) for method in route.methods)
+
+    for method, path in calls(control):
+        assert client.request(method, path, json={}).status_code == 401, path
+        if path.startswith((f"/sandboxes/{sandbox.sandbox_id}", f"/v2/sandboxes/{sandbox.sandbox_id}")):
+            assert client.request(method, path, json={}, headers={"X-API-Key": OTHER}).status_code == 404, (
+                path
+            )
+    inner = list(calls(contents, folders, interpreter, processes, watches))
+    assert len(inner) > 20
+    for (method, path), token in itertools.product(inner, ("", KEY, others.traffic_access_token)):
+        headers = {"E2b-Sandbox-Id": sandbox.sandbox_id, "X-Access-Token": token}
+        assert client.request(method, path, headers=headers).status_code == 401, path
+
+
+def test_a_request_that_is_repeated_makes_one_sandbox(url):
+    with ThreadPoolExecutor() as pool:
+        made = list(pool.map(lambda _: Sandbox.create(idempotency_key="once"), range(2)))
+    assert {one.sandbox_id for one in (*made, Sandbox.create(idempotency_key="once"))} == {made[0].sandbox_id}
+    with pytest.raises(e2b.SandboxException, match="other options"):
+        Sandbox.create(idempotency_key="once", timeout=9)
+
+
+def test_a_command_is_found_again_under_the_next_watcher(url, watcher, real_world, point_sdks):
+    lifecycle = {"on_timeout": "pause", "auto_resume": True}
+    cat = (sandbox := Sandbox.create(lifecycle=lifecycle)).commands.run(
+        "exec cat", background=True, stdin=True
+    )
+    watcher.close()
+    real_world.manager()
+    point_sdks()
+    again = Sandbox.connect(sandbox.sandbox_id)
+    assert [one.pid for one in again.commands.list()] == [cat.pid]
+    again.commands.send_stdin(cat.pid, "still here")
+    again.commands.close_stdin(cat.pid)
+    assert cat.wait().stdout == "still here"
+    again.set_timeout(0)
+    until(lambda: again.get_info().state == "paused")
+    assert (again.commands.run("echo awake").stdout, again.get_info().state) == ("awake\n", "running")
+
+
+def test_a_stored_rental_of_version_1_opens(watcher, real_world, point_sdks):
+    stored = Path(__file__).with_name("version-1") / "rental.json"
+    wanted = json.loads(stored.read_text())["rental"]["id"]
+    (box := watcher.get_or_create("e2b", wanted)).write_file("kept", "here")
+    box.stop()
+    watcher.close()
+    shutil.copy(stored, *real_world.state.glob("slots/chat*"))
+    until(lambda: not is_listening(real_world.state / "locks/api.sock"))
+    real_world.manager()
+    point_sdks()
+    info = Sandbox.get_info(wanted)
+    assert (info.state, info.metadata, info.template_id) == ("paused", {"team": "é"}, "base")
+    assert Sandbox.connect(wanted).commands.run("echo $GIVEN $(cat kept)").stdout == "yes here\n"
+
+
+def is_listening(path):
+    with suppress(OSError), sockets.connect(str(path), 1):
+        return True
 
 
 def test_commands_run_in_the_background_take_stdin_and_are_joined_again(url):
@@ -108,10 +196,17 @@ def test_each_file_call_works(url):
     ]
     info = files.rename("streamed", "a/moved")
     assert (info.size, info.owner, info.permissions) == (len(content), "user", "-rw-r--r--")
-    watch, seen = files.watch_dir("a"), []
+    assert files.write("a/noted", "1", metadata={"By": "ann"}).metadata == {"by": "ann"}
+    assert files.rename("a/noted", "noted").metadata == {"by": "ann"}
+    files.write("noted", "2")
+    assert (files.get_info("noted").metadata, "noted" in [one.name for one in files.list("/home/user")]) == (
+        None,
+        True,
+    )
+    watch, seen = files.watch_dir("a", include_entry=True), []
     assert (files.make_dir("a/new"), files.make_dir("a/new")) == (True, False)
     until(lambda: seen.extend(watch.get_new_events()) or seen)
-    assert (seen[0].name, seen[0].type.value) == ("new", "create")
+    assert (seen[0].name, seen[0].type.value, seen[0].entry.path) == ("new", "create", "/home/user/a/new")
     watch.stop()
     files.remove("a")
     assert not files.exists("a")

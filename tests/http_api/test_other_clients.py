@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from support.engines import not_run
 from support.http_api import KEY
+from support.openclaw import TOOLS
 
 HERE = Path(__file__).parent
 AGENT = """
@@ -37,23 +39,22 @@ def output_of(command, **env):
 
 
 def test_the_javascript_sdks_work(url, declare, real_world):
-    if not ((installed := os.environ.get("E2B_NODE_MODULES")) and shutil.which("node")):
-        pytest.skip("not run: it needs node, and E2B_NODE_MODULES with e2b and @e2b/code-interpreter")
+    if not TOOLS:
+        not_run("it needs REAL_OPENCLAW, as `scripts/openclaw up` prints it")
     declare(real_world.outside.data)
     real_world.cli("reconcile")
-    (real_world.folder / "node_modules").symlink_to(installed)
-    assert output_of(["node", shutil.copy(HERE / "sdk.mjs", real_world.folder)]) == "done\n"
+    (real_world.folder / "node_modules").symlink_to(f"{TOOLS}/node_modules")
+    assert output_of([f"{TOOLS}/node/bin/node", shutil.copy(HERE / "sdk.mjs", real_world.folder)]) == "done\n"
 
 
-def test_the_openai_agents_sdk_runs_a_scripted_model(url, declare, real_world):
-    declare(workdir="/workspace")
-    real_world.cli("reconcile")
+def test_the_openai_agents_sdk_runs_a_scripted_model(url):
     assert output_of([sys.executable, "-c", AGENT]).split()[-3:] == ["42", "true", "done"]
 
 
+@pytest.mark.slow
 def test_the_go_example_does_a_hosts_whole_job(url, real_world):
     if not shutil.which("go"):
-        pytest.skip("not run: it needs go")
+        not_run("it needs go")
     source = HERE.parent.parent / "examples/go-host/main.go"
     said = output_of(["go", "run", source], SANDCTL_URL=url, SANDCTL_KEY=KEY, CGO_ENABLED="0", GOPROXY="off")
     assert said.splitlines() == ["hello", "1", "2", "exit 0", "hello", "chat:main:ann:chat-1 running"]

@@ -128,7 +128,7 @@ def test_a_stream_outlives_an_edit_a_move_of_the_api_and_its_watcher(api):
     command = "seq 3; until test -e go; do sleep 0.05; done; seq 4 6"
     with client.stream("POST", f"{box}/stream", json={"command": command}) as answer:
         lines = map(json.loads, answer.iter_lines())
-        assert next(lines) == {"started": True}
+        assert next(lines)["started"]
         api.declare({"listen": (moved := f"{api.socket}2")}, docker={"env": {"EDITED": "yes"}})
         second = api.client(socket=moved)
         until(
@@ -139,6 +139,32 @@ def test_a_stream_outlives_an_edit_a_move_of_the_api_and_its_watcher(api):
         api.client(socket=moved).put(f"{box}/files?path=go")
         *pieces, end = lines
     assert ("".join(piece["text"] for piece in pieces).split(), end["exitCode"]) == (list("123456"), 0)
+
+
+def test_a_stream_takes_input_and_a_terminal_a_size_and_a_signal(api):
+    box = chat_in(client := api.client())
+
+    def run(route, asked, *steps):
+        with client.stream("POST", f"{box}/{route}", json=asked) as answer:
+            lines = map(json.loads, answer.iter_lines())
+            own = f"{box}/streams/{next(lines)['id']}"
+            assert [client.post(f"{own}/{path}", **body).status_code for path, body in steps] == [204] * len(
+                steps
+            )
+            *pieces, end = lines
+        assert client.post(f"{own}/input").status_code == 404
+        return "".join(piece["text"] for piece in pieces), end["exitCode"]
+
+    assert run("stream", {"command": "cat", "interactive": True}, ("input?close=true", {"content": "é"})) == (
+        "é",
+        0,
+    )
+    assert run("stream", {"command": ["sleep", "600"]}, ("signal", {"json": {"signal": "KILL"}})) == ("", 137)
+    typed = ("input", {"content": "stty size; exit 3\n"})
+    shown, code = run(
+        "terminal", {"cols": 100, "rows": 30}, ("size", {"json": {"cols": 100, "rows": 30}}), typed
+    )
+    assert ("30 100" in shown, code) == (True, 3)
 
 
 def test_a_command_ends_when_its_client_goes_or_its_key_is_removed(api):
@@ -243,8 +269,8 @@ def test_schemathesis_finds_no_crash_and_no_departure_from_the_document(api, tmp
         "run",
         f"http://{address}/v1/openapi.json",
     ]
-    # A watch never ends, and the others would make or remove a container for each example.
-    skipped = "^(watch|get_or_create|remove|stop|reconcile)$"
+    # A watch, a shell or a stream with open input never ends, and the others would make or remove a container for each example.
+    skipped = "^(watch|terminal|stream|get_or_create|remove|stop|reconcile)$"
     command += [
         "-H",
         f"X-API-Key: {ALL}",

@@ -161,7 +161,7 @@ TIMING = {
     ),
     "controller.metrics": ("127.0.0.1:9464", "test_the_watcher_serves_metrics_and_health"),
     "controller.api.listen": (
-        "api.sock/",
+        "127.0.0.1:0",
         "test_a_stream_outlives_an_edit_a_move_of_the_api_and_its_watcher",
     ),
     "controller.api.tls.cert": ("cert.pem", "test_tls_can_be_turned_on_while_it_runs"),
@@ -251,6 +251,9 @@ def documents(world, key):
         "plugins": {"entries": {"irc": {"enabled": True}}},
     }
 
+    if key.startswith("controller.api."):
+        tls = {"tls": {"cert": "old.pem", "key": "old.pem"}} if ".tls." in key else {}
+        top["controller"] = {"api": {"keys": {"first": {"key": "f" * 16}}, **tls}}
     if ".browser." in key:
         sandbox["browser"]["image"] = world.outside.browser
         top["tools"] = {"sandbox": {"tools": {"alsoAllow": ["browser"]}}}

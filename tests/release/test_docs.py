@@ -44,6 +44,7 @@ def test_the_reference_is_the_schemas():
 @pytest.mark.parametrize("text", blocks("yaml") + example_policies())
 def test_each_policy_is_valid(text, project, monkeypatch):
     monkeypatch.setenv("GITHUB_TOKEN", "a token")
+    monkeypatch.setenv("CHAT_KEY", "a-key-of-the-tests")
     (Path.home() / ".openclaw").mkdir()
     (Path.home() / ".openclaw/openclaw.json").write_text("{}")
     (project / "sandctl.yaml").write_text(text)

@@ -16,6 +16,7 @@ import typer
 import sandctl
 from sandctl.cli.main import build_app
 from sandctl.engine.kubernetes import manifests
+from sandctl.integrations.http import app as http
 from sandctl.service import metrics
 from sandctl_policy.load import load_policy
 from sandctl_policy.schema.keys import POLICY
@@ -112,6 +113,18 @@ def keys(schema=POLICY, prefix="", seen=None):
             yield from keys(schema[part], f"{prefix}.*", seen)
 
 
+def routes():
+    document = http.build_app(None).openapi()
+    for path, methods in document["paths"].items():
+        for method, route in methods.items():
+            yield f"{method.upper()} {path}"
+            yield from (
+                f"{method.upper()} {path} {one['in']} {one['name']}" for one in route.get("parameters", ())
+            )
+    for name, shape in document["components"]["schemas"].items():
+        yield from (f"{name}.{field}" for field in shape.get("properties", ()))
+
+
 def hashes():
     for name, sandbox in SAMPLES.items():
         agents = {"defaults": {"workspace": "/srv/app", "sandbox": {"mode": "all", **sandbox}}}
@@ -150,8 +163,8 @@ def check(section, found):
         assert sorted(found - set(pinned[section])) == [], "pin these, or make them private"
 
 
-@pytest.mark.parametrize("section", [python, flags, keys, hashes])
-def test_names_signatures_flags_keys_and_hashes_are_as_released(section):
+@pytest.mark.parametrize("section", [python, flags, keys, routes, hashes])
+def test_names_signatures_flags_keys_routes_and_hashes_are_as_released(section):
     check(section.__name__, section())
 
 

@@ -99,7 +99,11 @@ def _add_installation(folder: Path) -> None:
 
     installed = distribution("sandctl")
     needs = (line.partition(";") for line in installed.requires or ())
-    wanted = (need for need, _, extra in needs if not extra or "kubernetes" in extra)
+    wanted = (
+        need
+        for need, _, extra in needs
+        if not extra or extra.split()[-1].strip("'\"") in ("kubernetes", "api")
+    )
     (folder / "requirements.txt").write_text("\n".join(wanted))
     for package in (_PACKAGE, Path(sandctl_policy.__file__).parent):
         shutil.copytree(

@@ -7,12 +7,14 @@ import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.metadata import version
 from importlib.util import find_spec
 
 from sandctl.errors import PortUnavailable, describe
 from sandctl.forking import keep_from_children
 from sandctl.reconcile.context import Context
-from sandctl.service.lending import lend
+from sandctl.service.lending import lend, lend_again
+from sandctl.service.wire import api_door_path
 from sandctl.store import sockets
 from sandctl.store.disk import remove_file
 from sandctl_policy.api_keys import host_and_port
@@ -96,8 +98,7 @@ class ApiSocket:
                         else authority(*listener.getsockname()[:2])
                     )
                     reporter.info("serving the API", address=address)
-                    arguments = [*self._arguments, *endpoint.tls]
-                    while await lend(self._context, listener, "sandctl.integrations.http.server", arguments):
+                    while await self._lend(listener, endpoint):
                         problem = None
                         reporter.warning("the API's server ended; starting another")
                     raise PortUnavailable("its server did not start")
@@ -109,6 +110,14 @@ class ApiSocket:
                         "can't serve the API; trying again", address=endpoint.listen, error=problem, fix=fix
                     )
             await asyncio.sleep(_RETRY)
+
+    async def _lend(self, listener: socket.socket, endpoint: _Endpoint) -> bool:
+        """A server that has commands to keep comes first, so that their clients can join them again."""
+        context, server = self._context, "sandctl.integrations.http.server"
+        terms = {"for": [version("sandctl"), *self._arguments], "tls": endpoint.tls, "env": dict(os.environ)}
+        return await lend_again(context, listener, api_door_path(context.state.folder), terms) or await lend(
+            context, listener, server, [*self._arguments, *endpoint.tls]
+        )
 
     def close(self) -> None:
         if self._task:

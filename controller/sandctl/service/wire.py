@@ -1,4 +1,4 @@
-"""What the ends of an instance's two sockets must agree on. The thin client imports this, so it imports nothing."""
+"""What the ends of an instance's sockets must agree on. The thin client imports this, so it imports nothing."""
 
 PROTOCOL = 2
 
@@ -13,6 +13,10 @@ def frame(kind: int, payload: bytes = b"") -> bytes:
 
 def socket_path(state_folder: str) -> str:
     return f"{state_folder}/locks/watcher.sock"
+
+
+def api_door_path(state_folder: str) -> str:
+    return f"{state_folder}/locks/api.sock"
 
 
 def command_socket_path(state_folder: str) -> str:

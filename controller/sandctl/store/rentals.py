@@ -27,6 +27,9 @@ class Rental:
     snapshot_of: str | None = None
     name: str | None = None
     contexts: dict[str, dict[str, str]] = field(default_factory=dict)
+    has_metadata: bool = False
+    made_by: str | None = None
+    """Digests of a request's idempotency key and of its body, so that a repeat of it makes no second sandbox."""
 
     @property
     def key(self) -> SandboxKey:

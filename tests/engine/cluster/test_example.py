@@ -1,5 +1,6 @@
 """examples/kubernetes, with only its images' names changed."""
 
+
 import pytest
 
 from sandctl.engine.capture import capture
@@ -7,7 +8,16 @@ from sandctl.engine.docker.adapter import DockerEngine
 from sandctl.engine.kubernetes import manifests
 from sandctl.reconcile.recipes import build_recipe
 from support import cluster
+from support.http_api import KEY
 from support.world import until
+
+CALL = """
+import json, sys, urllib.request as http
+def call(path, body=None):
+    headers = {"X-API-Key": sys.argv[2], "Content-Type": "application/json"}
+    return http.urlopen(http.Request(f"http://{sys.argv[1]}/v1/sandboxes{path}", body, headers)).read().decode()
+print(call(f"/{json.loads(call('', b'{}'))['id']}/files?path=file"))
+"""
 
 
 @pytest.mark.timeout(900)
@@ -19,9 +29,15 @@ def test_the_controller_in_the_cluster_follows_its_config_map_and_outlives_its_p
     namespace, (policy,) = world.outside, cluster.example("policy.yaml")
     text = policy["data"]["sandctl.yaml"].replace("registry.example.org/sandctl/base:1", namespace.base)
     text = text.replace("{storage: 5g}", "{storage: 5g, allowUnenforcedNetworkPolicy: true}")
-    volume, deployment = cluster.example("controller.yaml")
+    volume, deployment, service = cluster.example("controller.yaml")
     deployment["spec"]["template"]["spec"]["containers"][0]["image"] = cluster.load(real, image)
-    for part in (policy | {"data": {"sandctl.yaml": text}}, volume, deployment):
+    secret = {
+        "apiVersion": "v1",
+        "kind": "Secret",
+        "metadata": {"name": "sandctl"},
+        "stringData": {"chat-key": KEY},
+    }
+    for part in (policy | {"data": {"sandctl.yaml": text}}, secret, volume, deployment, service):
         namespace.make(part)
 
     def serving():
@@ -36,11 +52,11 @@ def test_the_controller_in_the_cluster_follows_its_config_map_and_outlives_its_p
         )
         return next((pod["metadata"]["name"] for pod in ready), None)
 
-    def run(*arguments):
+    def run(*arguments, program="sandctl"):
         pod = until(controller)
         with monkeypatch.context() as patched:
             patched.setattr(manifests, "CONTAINER", "controller")
-            result = capture(world.engine, pod, ["sandctl", *arguments], 120)
+            result = capture(world.engine, pod, [program, *arguments], 120)
         assert result.exit_code == 0, result.output
         return result.output.strip()
 
@@ -53,4 +69,8 @@ def test_the_controller_in_the_cluster_follows_its_config_map_and_outlives_its_p
     assert world.engine.inspect(ids["agent:work"]).limits.memory == 2**29
     namespace.kill(until(controller))
     assert (run("exec", "cat", "file"), serving()) == ("kept", ids)
+    # The tests' cluster has no proxy for Services' own addresses, so the call goes where one would send it.
+    [endpoints] = until(lambda: namespace.admin.call("GET", "endpoints/sandctl").get("subsets"))
+    address = f"{endpoints['addresses'][0]['ip']}:{endpoints['ports'][0]['port']}"
+    assert run("-c", CALL, address, KEY, program="python3") == "kept"
     assert run("--version").startswith("sandctl ")

@@ -9,7 +9,7 @@ from fastapi.openapi.utils import get_openapi
 
 from sandctl.api.manager import AsyncSandboxManager
 from sandctl.integrations.http.problems import ANSWERED, MEDIA_TYPE, Problem, answer
-from sandctl.integrations.http.v1 import commands, files, instance, sandboxes, snapshots
+from sandctl.integrations.http.v1 import commands, files, instance, sandboxes, snapshots, streams
 
 _PROBLEM = {
     "description": "A problem.",
@@ -37,9 +37,9 @@ def build_app(manager: AsyncSandboxManager) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
         exception_handlers=dict.fromkeys(ANSWERED, answer),
     )
-    app.state.manager = manager
+    app.state.manager, app.state.streams = manager, {}
     app.openapi = cache(partial(_document, app))  # type: ignore[method-assign]
-    for part in (sandboxes, commands, files, snapshots, instance):
+    for part in (sandboxes, commands, streams, files, snapshots, instance):
         app.include_router(part.routes, prefix="/v1", responses={"default": _PROBLEM})
 
     @app.get("/healthz", include_in_schema=False)

@@ -1,105 +1,109 @@
-"""The process that serves the API on the watcher's socket. Once that is taken back, it finishes its calls and exits."""
+"""The process that serves the API on the watcher's socket.
+
+Once that is taken back it finishes its calls, and stays for as long as it keeps a command or a watch for an E2B client.
+Meanwhile the next watcher, or the same one with a new address, can lend it another socket.
+"""
 
 import asyncio
+import os
 import socket
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-
-import uvicorn
-from uvicorn.protocols.http.h11_impl import H11Protocol
+from importlib.metadata import version
 
 from sandctl.api.manager import AsyncSandboxManager
 from sandctl.api.routing import Router
 from sandctl.integrations.http.app import build_app
+from sandctl.integrations.http.connections import server_for
 from sandctl.integrations.http.e2b.apps import E2b
 from sandctl.integrations.http.e2b.renting import Renting
 from sandctl.integrations.http.gate import Gate
 from sandctl.service.controller import Controller
-from sandctl.service.lending import borrowed
+from sandctl.service.lending import borrowed, offered
 from sandctl.service.logs import LogReporter
 from sandctl.service.policy_source import Location, PolicySource
+from sandctl.service.wire import api_door_path
+from sandctl.store import sockets
 from sandctl_policy.api_keys import ApiKey, api_keys
 from sandctl_policy.errors import SandctlError
 
-MOST_CONNECTIONS, LONGEST_HEAD = 1024, 64 * 1024
-_HEAD_PATIENCE = 10.0
+_LOOK_EVERY = 0.25
 
 
-class _Impatient(H11Protocol):
-    """uvicorn would wait for ever for a request's head, and such connections could take every place."""
+class _Server:
+    def __init__(self, router: Router, purpose: list[str]) -> None:
+        self._router, self._purpose = router, purpose
+        manager = AsyncSandboxManager._over(router)
+        self._renting = Renting(manager)
+        self._e2b = E2b(self._renting)
+        self._app = Gate(build_app(manager), self._e2b, self._keys)
+        self._loans: set[asyncio.Task[None]] = set()
 
-    _waiting: asyncio.TimerHandle | None = None
-
-    def _await_head(self) -> None:
-        def give_up(earlier: object) -> None:
-            if self.cycle is earlier:
-                self.transport.abort()
-
-        self._stop_waiting()
-        self._waiting = self.loop.call_later(_HEAD_PATIENCE, give_up, self.cycle)
-
-    def _stop_waiting(self) -> None:
-        if self._waiting:
-            self._waiting.cancel()
-
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._await_head()
-
-    def on_response_complete(self) -> None:
-        self._await_head()
-        super().on_response_complete()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._stop_waiting()
-        super().connection_lost(exc)
-
-
-async def _serve(router: Router, listener: socket.socket, watcher: socket.socket, tls: Sequence[str]) -> None:
-    def keys() -> list[ApiKey]:
-        policy = router.state.applied.current().policy
+    def _keys(self) -> list[ApiKey]:
+        policy = self._router.state.applied.current().policy
         return api_keys(policy) if policy.controller["api.listen"] else []
 
-    manager = AsyncSandboxManager._over(router)
-    e2b = E2b(renting := Renting(manager))
-    config = uvicorn.Config(
-        Gate(build_app(manager), e2b, keys),
-        interface="asgi3",
-        http=_Impatient,
-        ws="none",
-        lifespan="off",
-        log_config=None,
-        access_log=False,
-        server_header=False,
-        proxy_headers=False,
-        limit_concurrency=MOST_CONNECTIONS,
-        h11_max_incomplete_event_size=LONGEST_HEAD,
-        ssl_certfile=tls[0] if tls else None,
-        ssl_keyfile=tls[1] if tls else None,
-    )
-    config.load()
-    serving = asyncio.create_task((server := uvicorn.Server(config)).serve([listener]))
-    ending = asyncio.create_task(renting.end_those_due())
-    watcher.sendall(b".")
-    watcher.setblocking(False)
-    taken_back = asyncio.create_task(asyncio.get_running_loop().sock_recv(watcher, 1))
-    await asyncio.wait([serving, taken_back], return_when=asyncio.FIRST_COMPLETED)
-    server.should_exit = True
-    ending.cancel()
-    await serving
-    await e2b.runs.all_ended()
+    async def run(self, listener: socket.socket, line: socket.socket, tls: Sequence[str]) -> None:
+        with sockets.listen(api_door_path(self._router.state.folder), 0o600) as door:
+            door.setblocking(False)
+            answering = asyncio.create_task(self._answer(door))
+            self._borrow(listener, line, tls)
+            while self._loans or self._e2b.keeps_anything():
+                await asyncio.sleep(_LOOK_EVERY)
+            answering.cancel()
+            await asyncio.wait([answering])
+
+    async def _answer(self, door: socket.socket) -> None:
+        while True:
+            with suppress(OSError, ValueError):
+                line, _ = await asyncio.get_running_loop().sock_accept(door)
+                listener, terms = await self._router.core.blocking(offered, line)
+                if terms["for"] == self._purpose:
+                    # An admin's `reconcile` must read the policy's variables as this watcher does.
+                    os.environ.clear()
+                    os.environ.update(terms["env"])
+                    self._borrow(listener, line, terms["tls"])
+                else:
+                    listener.close()
+                    line.close()
+            await asyncio.sleep(_LOOK_EVERY)
+
+    def _borrow(self, listener: socket.socket, line: socket.socket, tls: Sequence[str]) -> None:
+        self._loans.add(loan := asyncio.create_task(self._serve(listener, line, tls)))
+        loan.add_done_callback(self._loans.discard)
+
+    async def _serve(self, listener: socket.socket, line: socket.socket, tls: Sequence[str]) -> None:
+        with listener, line:
+            server = server_for(self._app, tls)
+            line.sendall(b".")
+            line.setblocking(False)
+            serving = asyncio.create_task(server.serve([listener]))
+            # Not between loans, when another server may be giving sandboxes more time.
+            ending = asyncio.create_task(self._renting.end_those_due())
+            taken_back = asyncio.create_task(asyncio.get_running_loop().sock_recv(line, 1))
+            await asyncio.wait([serving, taken_back], return_when=asyncio.FIRST_COMPLETED)
+            server.should_exit = True
+            ending.cancel()
+            taken_back.cancel()
+            await serving
 
 
 def main(folder: str, policy_path: str, engine_address: str, *tls: str) -> None:
-    listener, watcher = borrowed()
+    listener, line = borrowed()
     source, location = PolicySource(policy_path or {}), Location(folder, "")
+
+    async def serve(router: Router) -> None:
+        await _Server(router, [version("sandctl"), folder, policy_path, engine_address]).run(
+            listener, line, tls
+        )
+
     with (
         suppress(SandctlError),
         Controller(source, location, LogReporter("library"), writable=True) as controller,
     ):
         if controller.context.engine.address == engine_address:
-            controller.core.run(_serve(Router(controller, via="http"), listener, watcher, tls))
+            controller.core.run(serve(Router(controller, via="http")))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from fastapi.responses import JSONResponse
 from starlette.types import ASGIApp
 
 from sandctl.errors import IsAFolder, NotAFolder, PortUnavailable, SandboxNotFound
-from sandctl.integrations.http.e2b import contents, control, folders, interpreter, processes
+from sandctl.integrations.http.e2b import contents, control, folders, interpreter, processes, watches
 from sandctl.integrations.http.e2b.connect import code_of
 from sandctl.integrations.http.e2b.renting import Renting, gone
 from sandctl.integrations.http.e2b.runs import Runs
@@ -68,11 +68,12 @@ async def answer(request: Request, error: Exception) -> Response:
 class E2b:
     def __init__(self, renting: Renting) -> None:
         self._renting = renting
-        self.runs = Runs()
+        self._runs = Runs()
+        self._watchers: dict[str, watches.Polled] = {}
         self.control = self._app(control.routes)
         self._ports = self._app(_ports)
         self._services = {
-            _ENVD: self._app(processes.routes, folders.routes, contents.routes),
+            _ENVD: self._app(processes.routes, folders.routes, watches.routes, contents.routes),
             _INTERPRETER: self._app(interpreter.routes),
         }
 
@@ -80,10 +81,14 @@ class E2b:
         app = FastAPI(
             openapi_url=None, redirect_slashes=False, exception_handlers=dict.fromkeys(ANSWERED, answer)
         )
-        app.state.renting, app.state.runs, app.state.watchers = self._renting, self.runs, {}
+        app.state.renting, app.state.runs, app.state.watchers = self._renting, self._runs, self._watchers
         for part in parts:
             app.include_router(part)
         return app
+
+    def keeps_anything(self) -> bool:
+        """That a client may come back for."""
+        return bool(self._runs) or not all(one.task.done() for one in self._watchers.values())
 
     def _signer(self, request: Request) -> Rental:
         """A signed URL does not name its sandbox."""

@@ -11,10 +11,12 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 
 from sandctl.errors import InvalidArgument
 from sandctl.integrations.http.e2b.connect import Json
+from sandctl.integrations.http.e2b.entries import attributes
 from sandctl.integrations.http.e2b.visit import Visiting
 from sandctl.integrations.http.v1.files import download, upload
 
 routes = APIRouter()
+_METADATA = "x-metadata-"
 _PIECE, _LONGEST_HEADER, _GZIP = 256 * 1024, 16 * 1024, 31
 
 
@@ -97,8 +99,16 @@ async def write(request: Request, visit: Visiting, path: str | None = None) -> l
         if not name:
             raise InvalidArgument("name the file, with `path`")
         await upload(visit.box, whole := visit.path(name), content, None, visit.user)
-        return {"name": posixpath.basename(whole), "type": "file", "path": whole}
+        # A write keeps a file's attributes, and E2B's replaces them.
+        if visit.rental.has_metadata:
+            await attributes(visit, [whole], metadata)
+        return {"name": posixpath.basename(whole), "type": "file", "path": whole, "metadata": metadata}
 
+    given = request.headers.items()
+    metadata = {name.removeprefix(_METADATA): value for name, value in given if name.startswith(_METADATA)}
+    if metadata and not visit.rental.has_metadata:
+        visit.rental.has_metadata = True
+        visit.renting.save(visit.rental)
     kind, options = parse_options_header(request.headers.get("content-type"))
     if kind != b"multipart/form-data":
         return [await written(path, _body(request))]

@@ -21,7 +21,7 @@ from sandctl_policy.errors import SandctlError
 routes = APIRouter()
 LIFE = 300
 # The SDKs choose their features by it.
-_ENVD_VERSION = "0.5.7"
+_ENVD_VERSION = "0.6.4"
 _DEFAULT_TEMPLATES = ("base", "code-interpreter-v1")
 _MOST_FORKS, _MIB = 100, 1024 * 1024
 Seconds = Annotated[int, Field(ge=0, le=2**31)]
@@ -89,6 +89,10 @@ def _refuse(*cases: tuple[object, str]) -> None:
 
 
 _NO_MEMORY = "sandctl keeps a sandbox's files, and not its memory; leave that option out"
+_RETENTION = "the policy decides how long a paused sandbox is kept; change the agent's prune.workspaceDays"
+_VOLUMES = "the policy decides the mounts; change the agent's docker.binds"
+_SECRETS = "the policy gives a sandbox its keys; change credentials"
+_TEMPLATES = "a template is an agent in the policy; build its image with packages or docker.build"
 _NETWORK = "the policy decides a sandbox's network; change the agent's egress.allow"
 
 
@@ -157,11 +161,15 @@ async def create(asked: Wanted, request: Request, renting: Rents) -> Json:
         # Some SDKs send true unasked, so that can only mean what the policy allows.
         (asked.allow_internet_access is False and is_online, _NETWORK),
         (asked.network and asked.network != {"allowPublicTraffic": False}, _NETWORK),
+        (
+            not asked.secure,
+            "every sandbox needs its token, which the SDKs send by themselves; leave out `secure`",
+        ),
         (asked.auto_pause_memory, _NO_MEMORY),
-        (asked.paused_retention_seconds, "the policy decides that; change the agent's prune.workspaceDays"),
+        (asked.paused_retention_seconds, _RETENTION),
         (asked.mcp, "the policy gives a sandbox its tools; change mcpServers"),
-        (asked.iam, "the policy gives a sandbox its keys; change credentials"),
-        (asked.volume_mounts, "the policy decides the mounts; change the agent's docker.binds"),
+        (asked.iam, _SECRETS),
+        (asked.volume_mounts, _VOLUMES),
     )
     like = Rental(
         "",
@@ -175,7 +183,11 @@ async def create(asked: Wanted, request: Request, renting: Rents) -> Json:
         pauses_at_end=asked.auto_pause,
         resumes_on_use=asked.auto_resume.get("enabled", False),
     )
-    return _described(renting, await renting.make(like, origin))
+    if once := request.headers.get("idempotency-key"):
+        made = await renting.make_once(like, origin, once, asked.model_dump_json())
+    else:
+        made = await renting.make(like, origin)
+    return _described(renting, made)
 
 
 def _page(
@@ -258,6 +270,12 @@ async def pause(rental: Owned, renting: Rents, asked: Keeping | None = None) -> 
     _refuse((asked and asked.memory, _NO_MEMORY))
     if rental.is_paused:
         raise HTTPException(409, "it is paused already")
+    if (
+        asked
+        and asked.require_healthy_guest
+        and (await renting.box(rental).exec(["true"], timeout=10)).exit_code
+    ):
+        raise HTTPException(503, "the sandbox does not answer, so it was left running")
     await renting.pause(rental)
 
 
@@ -266,7 +284,9 @@ async def fork(rental: Owned, asked: Forking, renting: Rents) -> list[Json]:
     outcomes: list[Json] = []
     for _ in range(asked.count):
         try:
-            made = await renting.make(replace(rental, ends_at=time.time() + asked.timeout), rental)
+            made = await renting.make(
+                replace(rental, ends_at=time.time() + asked.timeout, made_by=None), rental
+            )
             outcomes.append({"sandbox": _described(renting, made)})
         except SandctlError as error:
             outcomes.append({"error": {"code": problem_of(error).status, "message": str(error)}})
@@ -280,7 +300,9 @@ def _as_snapshot(rental: Rental) -> Json:
 @routes.post("/sandboxes/{sandbox}/snapshots", status_code=201)
 async def snapshot(rental: Owned, asked: Keeping, renting: Rents) -> Json:
     _refuse((asked.memory, _NO_MEMORY))
-    like = replace(rental, ends_at=None, env={}, metadata={}, snapshot_of=rental.id, name=asked.name)
+    like = replace(
+        rental, ends_at=None, env={}, metadata={}, snapshot_of=rental.id, name=asked.name, made_by=None
+    )
     return _as_snapshot(await renting.make(like, rental))
 
 
@@ -339,10 +361,15 @@ async def change_network(rental: Owned) -> None:
     raise InvalidArgument(_NETWORK)
 
 
+@routes.put("/sandboxes/{sandbox}/paused-retention")
+async def change_retention(rental: Owned) -> None:
+    raise InvalidArgument(_RETENTION)
+
+
 @routes.api_route("/{rest:path}", methods=["GET", "POST", "PUT", "PATCH", "DELETE"])
 async def anything_else(rest: str) -> None:
-    if "templates" in rest.split("/")[:2]:
-        raise InvalidArgument(
-            "a template is an agent in the policy; build its image with packages or docker.build"
-        )
+    start = rest.split("/")[:2]
+    _refuse(
+        ("templates" in start, _TEMPLATES), ("volumes" in start, _VOLUMES), ("secrets" in start, _SECRETS)
+    )
     raise InvalidArgument("sandctl does not offer this call of E2B's")

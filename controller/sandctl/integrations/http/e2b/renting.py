@@ -5,13 +5,15 @@ import hmac
 import time
 from contextlib import suppress
 from dataclasses import replace
+from hashlib import sha256
 from secrets import token_hex
 
 from sandctl.api.manager import AsyncSandboxManager
 from sandctl.api.sandbox import AsyncSandbox
-from sandctl.errors import ImageError, SandboxNotFound
+from sandctl.errors import ImageError, InvalidArgument, SandboxNotFound
 from sandctl.service.selection import Selection
 from sandctl.store.rentals import USER, Rental
+from sandctl.waiting import Shared
 from sandctl_policy.api_keys import ApiKey
 from sandctl_policy.errors import SandctlError
 
@@ -27,6 +29,7 @@ def gone(wanted: str) -> SandboxNotFound:
 class Renting:
     def __init__(self, manager: AsyncSandboxManager) -> None:
         self.manager = manager
+        self._making = Shared[Rental]()
         self.state = manager._controller.state
         keys = manager._controller.known_keys(Selection(user=USER), shelved=True)
         self._all = {rental.id: rental for key in keys if (rental := self.state.rentals.find(key))}
@@ -81,6 +84,21 @@ class Renting:
         except BaseException:
             await asyncio.shield(self.kill(rental))
             raise
+
+    async def make_once(self, like: Rental, origin: Rental | None, once: str, body: str) -> Rental:
+        """A request that is sent again, under the same `once`, gets the same sandbox while that exists."""
+        named, said = (sha256(text.encode()).hexdigest() for text in (f"{like.owner}:{once}", body))
+        made = next(
+            (one for one in self.all() if (one.made_by or "").startswith(named) and self.find(one.id)), None
+        )
+        made = made or await self._making.result(
+            named, lambda: self.make(replace(like, made_by=named + said), origin)
+        )
+        if made.made_by != named + said:
+            raise InvalidArgument(
+                "that idempotency key was used with other options; give each request its own"
+            )
+        return made
 
     async def kill(self, rental: Rental) -> None:
         self._all.pop(rental.id, None)

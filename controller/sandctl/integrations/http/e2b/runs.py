@@ -133,6 +133,5 @@ class Runs:
         if task := self._running.get(sandbox, {}).get(run):
             await asyncio.wait([task], timeout=patience)
 
-    async def all_ended(self) -> None:
-        if tasks := [task for runs in self._running.values() for task in runs.values()]:
-            await asyncio.wait(tasks)
+    def __bool__(self) -> bool:
+        return bool(self._running)

@@ -1,7 +1,5 @@
 """Commands, background processes and cells."""
 
-import base64
-from collections.abc import AsyncGenerator
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query, Response
@@ -11,7 +9,7 @@ from sandctl.api.background import AsyncProcess
 from sandctl.api.output import MAX_OUTPUT
 from sandctl.errors import WorkInterrupted
 from sandctl.integrations.http.caller import Box
-from sandctl.integrations.http.v1.shapes import BYTES, RAW, Asked, Limit, Told, as_lines, lines_of
+from sandctl.integrations.http.v1.shapes import BYTES, RAW, Asked, Limit, Told
 
 routes = APIRouter(prefix="/sandboxes/{sandbox}", tags=["commands"])
 
@@ -42,16 +40,6 @@ class Ran(Ended):
     stdout: str
     stderr: str
     truncated: bool
-
-
-class Started(Told):
-    started: bool = True
-
-
-class Piece(Told):
-    stream: Literal["stdout", "stderr"]
-    text: str
-    data: str
 
 
 class Process(Told):
@@ -99,28 +87,6 @@ class CellResult(Told):
 async def execute(box: Box, asked: Captured) -> Ran:
     """A non-zero exit is a result. If the client goes, the command is ended."""
     return Ran.model_validate(await box.exec(**dict(asked)))
-
-
-@routes.post(
-    "/stream",
-    response_class=Response,
-    responses=lines_of(
-        "`{started}`, then `{stream, text, data}` with the bytes as base64 in `data`, then `{exitCode, timedOut, limits}`."
-    ),
-)
-async def stream(box: Box, asked: Foreground) -> Response:
-    """As `exec`, with output as it comes and no cap."""
-
-    async def events() -> AsyncGenerator[Told, None]:
-        async with box.stream(**dict(asked)) as running:
-            yield Started()
-            async for output in running:
-                yield Piece(
-                    stream=output.stream, text=output.text, data=base64.b64encode(output.data).decode()
-                )
-            yield Ended.model_validate(running)
-
-    return as_lines(events())
 
 
 async def _described(process: AsyncProcess, wait: float = 0) -> Process:
