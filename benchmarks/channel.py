@@ -2,18 +2,21 @@
 
 import asyncio
 import filecmp
+import itertools
 import os
+import statistics
 import subprocess
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import docker
 
-from bench import Results, instance, llm_sandbox_session, median_ms, resident_mib
+from bench import Results, instance, llm_sandbox_session, median_ms, resident_mib, seconds
 from sandctl import AsyncSandboxManager, Sandbox, SandboxManager
 
-GIB = 2**30
+GIB, SMALL_FILES = 2**30, 50_000
 ECHO = ["echo", "hello"]
 
 
@@ -58,6 +61,8 @@ def measure(results: Results) -> None:
         )
         results.add("The resident program", resident_mib(resident), "MiB")
         _large(results, box, one.folder, resident)
+        _copies(results, box, one.folder)
+        _spawns(results, box)
         results.add("A warm get_or_create", median_ms(manager.get_or_create, 500), "ms")
     with instance() as one:
         one.write(docker={"pidsLimit": 4096})
@@ -73,6 +78,51 @@ async def _most_threads(policy: Path) -> int:
             await asyncio.sleep(0.02)
         assert not any(result.exit_code for result in commands.result())
         return most
+
+
+def _spawns(results: Results, box: Sandbox) -> None:
+    """A sandbox keeps the records of 50 processes that have ended, so each later one also drops the oldest."""
+    times = []
+    for _ in range(120):
+        times.append(seconds(lambda: box.spawn(["true"])) * 1000)
+        time.sleep(0.05)
+    early, late = statistics.median(times[5:45]), statistics.median(times[80:])
+    results.add("`spawn`, past 50 records", late, "ms", "itself, with fewer", early)
+
+
+def _copies(results: Results, box: Sandbox, folder: Path) -> None:
+    """Each side takes turns, to a new name, and the best of three counts: the disk's own pauses are long."""
+    for number in range(SMALL_FILES):
+        (parent := folder / f"small/{number // 100}").mkdir(parents=True, exist_ok=True)
+        (parent / str(number)).write_bytes(os.urandom(1024))
+
+    def best(*copies: Callable[[], object], then: Callable[[], object]) -> list[float]:
+        times: list[list[float]] = [[] for _ in copies]
+        for _, (own, copy) in itertools.product(range(3), zip(times, copies, strict=True)):
+            os.sync()
+            own.append(seconds(copy))
+            then()
+        return list(map(min, times))
+
+    def by_docker(*ends: object) -> None:
+        subprocess.run(["docker", "cp", "--archive", *map(str, ends)], check=True, capture_output=True)
+
+    for work, name in (("1 GiB", "large"), (f"{SMALL_FILES:,} small files", "small")):
+        source, out = folder / name, folder / "out"
+        ours, theirs = best(
+            partial(box.copy_to, source, "in"),
+            partial(by_docker, source, f"{box.name}:/workspace/in"),
+            then=lambda: box.remove_file("in", recursive=True),
+        )
+        results.add(f"Copying {work} in", ours, "s", "docker cp", theirs)
+        box.copy_to(source, "in")
+        ours, theirs = best(
+            partial(box.copy_from, "in", out),
+            partial(by_docker, f"{box.name}:/workspace/in", out),
+            then=partial(subprocess.run, ["rm", "-r", out], check=True),
+        )
+        results.add(f"Copying {work} out", ours, "s", "docker cp", theirs)
+        box.remove_file("in", recursive=True)
 
 
 def _large(results: Results, box: Sandbox, folder: Path, resident: int) -> None:

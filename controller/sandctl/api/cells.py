@@ -19,7 +19,7 @@ from sandctl.channel import bootstrap
 from sandctl.channel.limits import KILLED, LimitHit
 from sandctl.channel.lines import Lines
 from sandctl.channel.resident.wire import NO_KERNEL
-from sandctl.channel.transport import Running, counters_of
+from sandctl.channel.transport import NO_SUCH_PROGRAM, Running, counters_of
 from sandctl.engine.protocol import STDERR
 from sandctl.errors import ImageError, InvalidArgument, ProtocolError, SandboxFailed
 from sandctl.text import printable
@@ -30,7 +30,7 @@ _SOCKETS = "/dev/shm/.sandctl-kernels"
 _START_PATIENCE = 90.0
 # The keeper kills a kernel that takes no interrupt well within this.
 _END_PATIENCE = 10.0
-_TRIES, _NO_SUCH_PROGRAM = 3, 127
+_TRIES = 3
 # JSON may spell one character in twelve bytes.
 _SPELLING, _ROOM_TO_END = 12, 64 * 1024
 
@@ -174,7 +174,7 @@ class Cell:
         result = await asyncio.shield(
             collect(Execution(self.router, self.key, starting, lease), _ROOM_TO_END)
         )
-        if result.exit_code in (NO_KERNEL, _NO_SUCH_PROGRAM):
+        if result.exit_code in (NO_KERNEL, NO_SUCH_PROGRAM):
             raise ImageError(
                 f"the image {spec.image} has no Jupyter kernel; set docker.image to sandctl-data, "
                 "or add `packages: {pip: [ipykernel]}` to the sandbox's policy"

@@ -168,6 +168,8 @@ class Router:
         target = serving.applied.targets.get(key)
         try:
             transport = await connections.to(container.id)
+            if folder and not labels.is_tunnelled(container.labels):
+                transport.seek_shortcut(folder)
             with suppress(FileError, OutcomeUnknown):  # commands can do without, and a lost stream shows next
                 await self.context.tunnels.offer(container)
             loopback = await outfit(self.context, container, target)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from sandctl.api.routing import Router
 from sandctl.api.sandbox import Sandbox
+from sandctl.channel.transport import NO_SUCH_PROGRAM
 from sandctl.service.controller import Controller
 from sandctl.service.doctor.findings import Finding
 from sandctl_policy.identity import SandboxKey
@@ -30,7 +31,7 @@ def look_inside(trial: Controller, key: SandboxKey, memory: int) -> Iterator[Fin
     answer = box.exec(["/run/sandctl/bridge"], stdin=_PING, timeout=60)
     if '"result"' in answer.stdout:
         yield Finding("sockets", "ok", "its MCP socket answered")
-    elif answer.exit_code == 127:
+    elif answer.exit_code == NO_SUCH_PROGRAM:
         yield Finding(
             "sockets",
             "warning",

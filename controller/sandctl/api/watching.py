@@ -14,6 +14,7 @@ from sandctl.api.recording import Subject
 from sandctl.api.routing import Router
 from sandctl.channel import bootstrap
 from sandctl.channel.lines import Lines
+from sandctl.channel.transport import NO_SUCH_PROGRAM
 from sandctl.errors import ImageError, ManagerClosed, ProtocolError, WorkInterrupted, file_error
 from sandctl.trees.results import FileChange
 from sandctl.waiting import KeptRead
@@ -26,7 +27,7 @@ _CHANGES: dict[str, Literal["added", "changed", "removed"]] = {
     "removed": "removed",
     "renamed": "removed",
 }
-_LONGEST_LINE, _NO_SUCH_PROGRAM = 64 * 1024, 127
+_LONGEST_LINE = 64 * 1024
 _LIMITS = {
     "ENOSPC": "it has more folders than can be watched; raise the host's fs.inotify.max_user_watches",
     "EMFILE": "no more can be watched at once; raise the host's fs.inotify.max_user_instances",
@@ -71,7 +72,7 @@ class AsyncWatch(AsyncClosing):
             return None
         try:
             if (line := await self._lines.next()) is None:
-                if self._execution.exit_code == _NO_SUCH_PROGRAM:
+                if self._execution.exit_code == NO_SUCH_PROGRAM:
                     raise ImageError("to watch a folder, the sandbox's image needs python3")
                 if self._execution.exit_code:
                     raise WorkInterrupted(f"the watch on {self._path} was ended from inside the sandbox")

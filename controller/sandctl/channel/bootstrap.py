@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
 
+from sandctl.channel.resident import wire
+
 _RESIDENT = "sandctl.channel.resident"
 _LOAD = """
 import marshal, os, sys
@@ -44,8 +46,7 @@ def _sources(*modules: str, package: str = _RESIDENT) -> list[tuple[str, str]]:
 @cache
 def program() -> bytes:
     modules = ("wire", "call", "sweep", "sockets", "counters", "commands", "replacement", "files", "loop")
-    # Version 2 of the format is read by every Python 3.
-    packed = marshal.dumps(_sources(*modules), 2)
+    packed = marshal.dumps(_sources(*modules), wire.MARSHAL)
     return b"%8d" % len(packed) + packed
 
 

@@ -11,6 +11,7 @@ _SIZES = {
     wire.HELLO: range(1),
     wire.END: range(2, 1024),
     wire.SWEPT: range(1),
+    wire.MOVE: range(1),
     wire.CREDIT: range(wire.AMOUNT.size, wire.AMOUNT.size + 1),
 }
 
@@ -37,6 +38,6 @@ class FrameParser:
                 raise ProtocolError(f"it announced a frame of {size} bytes, which is not allowed")
             if len(buffer) < (end := wire.HEADER.size + size):
                 return
-            payload = bytes(buffer[wire.HEADER.size : end])
+            payload = bytes(memoryview(buffer)[wire.HEADER.size : end])
             del buffer[:end]
             yield kind, number, payload

@@ -7,13 +7,14 @@ can be stuck in a write to a sandbox that has stopped reading.
 import asyncio
 import itertools
 import json
+import marshal
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
-from sandctl.channel.execs import Streams
+from sandctl.channel.duplex import Duplex
 from sandctl.channel.frames import FrameParser
 from sandctl.channel.resident import wire
 from sandctl.engine.protocol import STDOUT
@@ -27,9 +28,10 @@ _BULK = 4096
 
 
 class Link:
-    def __init__(self, streams: Streams, on_loss: Callable[[list["Call"]], Awaitable[None]]) -> None:
+    def __init__(self, streams: Duplex, on_loss: Callable[[list["Call"]], Awaitable[None]]) -> None:
         """`on_loss` is given the calls in flight, where the stream ends without the host having closed it."""
-        self._streams = streams
+        self._streams = self._outward = self._inward = streams
+        self._lifeline: asyncio.Task[None] | None = None
         self._on_loss = on_loss
         self._calls: dict[int, Call] = {}
         self._numbers = itertools.count(1)
@@ -50,13 +52,25 @@ class Link:
         call = Call(self, next(self._numbers) & 0xFFFFFFFF, request, patience)
         if self.error is None:
             self._calls[call.number] = call
-            self.send(wire.OPEN, call.number, json.dumps(request).encode())
+            self.send(wire.OPEN, call.number, marshal.dumps(request, wire.MARSHAL))
         else:
             call.fail(self.error)
         return call
 
     def send(self, kind: int, number: int, payload: bytes = b"") -> None:
-        self._streams.send(wire.frame(kind, number, payload))
+        self._outward.send(wire.frame(kind, number, payload))
+
+    def move(self, shortcut: Duplex) -> None:
+        """Each side's last frame on the exec's stream is MOVE, so calls that are under way lose nothing."""
+        self.send(wire.MOVE, 0)
+        self._outward = shortcut
+        if self.error:
+            shortcut.close()
+
+    async def _end_with_exec(self) -> None:
+        while await self._streams.read():
+            await asyncio.sleep(0)
+        self._inward.end_output()
 
     async def _read(self) -> None:
         try:
@@ -74,7 +88,7 @@ class Link:
 
     async def _deliver_all(self) -> None:
         parser, count = FrameParser(), 0
-        while chunk := await self._streams.read():
+        while chunk := await self._inward.read():
             if not self._greeted:
                 self.complaint = (self.complaint + chunk[1])[-_KEPT_COMPLAINT:]
             for kind, number, payload in parser.feed(chunk[1]) if chunk[0] == STDOUT else ():
@@ -88,6 +102,9 @@ class Link:
             self._greeted = True
             self._changes.notify()
             return
+        if kind == wire.MOVE and self._inward is not self._outward:
+            self._inward, self._lifeline = self._outward, asyncio.create_task(self._end_with_exec())
+            return
         if (call := self._calls.get(number)) is None:
             raise ProtocolError("it answered a call that was never made")
         call.receive(kind, payload)
@@ -98,6 +115,7 @@ class Link:
         """Its calls fail once `on_loss` has seen to them. Returns the first error that it was given."""
         self.error = self.error or error
         self._streams.close()
+        self._outward.close()
         self._changes.notify()
         return self.error
 

@@ -7,18 +7,21 @@ from contextlib import aclosing, closing, suppress
 from functools import partial
 from typing import Any
 
-from sandctl.channel import bootstrap
+from sandctl.channel import bootstrap, shortcut
+from sandctl.channel.duplex import Duplex
 from sandctl.channel.execs import Execs
 from sandctl.channel.link import Call, Link
 from sandctl.channel.plain.guard import sweep
-from sandctl.channel.transport import Command, Counters, Program, Running, counters_of, feed
+from sandctl.channel.transport import NO_SUCH_PROGRAM, Command, Counters, Program, Running, counters_of, feed
 from sandctl.errors import FileError, OutcomeUnknown, ProtocolError, file_error
 from sandctl.text import printable
+from sandctl_policy.spec import SOCKETS
 
 _START_PATIENCE = 60.0
 _FILE_PATIENCE = 120.0
 _CANCEL_PATIENCE = 5.0
-_NO_SUCH_PROGRAM = 127
+# A new session's first output, or a program's only command, should not wait for a shortcut.
+_FIRST_CALLS = 0.05
 
 
 class NotStarted(Exception):
@@ -33,6 +36,7 @@ class Multiplexed:
     def __init__(self, execs: Execs, link: Link) -> None:
         self._execs = execs
         self._link = link
+        self._seeking: asyncio.Task[None] | None = None
 
     @classmethod
     async def open(cls, execs: Execs) -> "Multiplexed":
@@ -49,7 +53,7 @@ class Multiplexed:
         said = link.complaint.decode(errors="replace").strip().rpartition("\n")[2]
         raise NotStarted(
             printable(said) or "it said nothing",
-            lacks_python="not found" in said or (has_ended and await streams.exit_code() == _NO_SUCH_PROGRAM),
+            lacks_python="not found" in said or (has_ended and await streams.exit_code() == NO_SUCH_PROGRAM),
         )
 
     @property
@@ -71,6 +75,20 @@ class Multiplexed:
         with suppress(OutcomeUnknown):
             return await self._link.open(request, patience).read() is None
         return False
+
+    def seek_shortcut(self, folder: str) -> None:
+        async def dial(name: str, token: str) -> bool:
+            with suppress(FileError, OutcomeUnknown):
+                await self._simply({"op": "dial", "path": f"{SOCKETS}/{name}", "token": token})
+                return True
+            return False
+
+        async def seek() -> None:
+            await asyncio.sleep(_FIRST_CALLS)
+            if self.alive and (connection := await shortcut.connected(folder, dial)):
+                self._link.move(Duplex(connection))
+
+        self._seeking = self._seeking or asyncio.create_task(seek())
 
     async def run(self, command: Command) -> Running:
         request = {

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from secrets import token_hex
 from typing import Protocol
 
+NO_SUCH_PROGRAM = 127
+"""A shell's exit status for a program that it can't find."""
 Program = tuple[Sequence[str], dict[str, str]]
 """A command line, and the variables that it needs."""
 Counters = Mapping[str, range]
@@ -90,6 +92,9 @@ class Transport(Protocol):
         """When the far side was last known to be there, by the monotonic clock."""
 
     async def ping(self, timeout: float) -> bool: ...
+
+    def seek_shortcut(self, folder: str) -> None:
+        """Later calls may go through the sandbox's folder of sockets, which is `folder` on the host."""
 
     async def run(self, command: Command) -> Running: ...
 

@@ -106,6 +106,9 @@ class Plain:
     async def ping(self, timeout: float) -> bool:
         return await self._guard.tell("ping", patience=timeout)
 
+    def seek_shortcut(self, folder: str) -> None:
+        """Each call is an exec of its own, so there is none."""
+
     async def run(self, command: Command) -> PlainCommand:
         starting = asyncio.create_task(PlainCommand.start(self._execs, self._guard, command))
         try:

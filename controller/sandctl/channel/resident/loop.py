@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import errno
-import json
+import marshal
 import os
 import select
 import signal
@@ -30,6 +30,7 @@ _OPERATIONS: dict[str, Callable[[Call, Request], Task]] = {
     "ping": _ping,
     "run": commands.run,
     "end": commands.end,
+    "dial": sockets.dial,
     "connect": sockets.connect,
     "accept": sockets.accept,
     "read": files.read,
@@ -55,6 +56,7 @@ class _Active:
 class _Loop:
     def __init__(self) -> None:
         self._active: dict[int, _Active] = {}
+        self._input, self._output = 0, 1
         self._inbox = bytearray()
         self._outbox = [wire.frame(wire.HELLO, 0)]
         self._woken, wake = os.pipe()
@@ -76,11 +78,14 @@ class _Loop:
                     active.task.close()
             commands.hand_over_pipes()
 
-    def _turn(self) -> bool:
+    def _flush(self) -> None:
         unsent = memoryview(b"".join(self._outbox))
         self._outbox.clear()
         while unsent:
-            unsent = unsent[os.write(1, unsent) :]
+            unsent = unsent[os.write(self._output, unsent) :]
+
+    def _turn(self) -> bool:
+        self._flush()
         ready = self._poll()
         if self._woken in ready:
             os.read(self._woken, 4096)
@@ -89,8 +94,10 @@ class _Loop:
                 commands.left_open.remove(pipe)
                 pipe.close()
         spoken_to = set()
-        if 0 in ready:
-            if not (data := os.read(0, wire.CHUNK * 2)):
+        if self._input and 0 in ready:  # nothing more comes that way but its end
+            return False
+        if self._input in ready:
+            if not (data := os.read(self._input, wire.CHUNK * 2)):
                 return False
             spoken_to = self._receive(data)
         for number, active in list(self._active.items()):
@@ -102,7 +109,7 @@ class _Loop:
 
     def _poll(self) -> set[int]:
         poller, timeouts = select.poll(), []
-        for descriptor in (0, self._woken, *(pipe.fileno() for pipe in commands.left_open)):
+        for descriptor in (0, self._input, self._woken, *(pipe.fileno() for pipe in commands.left_open)):
             poller.register(descriptor, select.POLLIN)
         for active in self._active.values():
             reads, writes, timeout = active.wait or ([], [], 0)
@@ -120,11 +127,15 @@ class _Loop:
             kind, number, size = wire.HEADER.unpack_from(inbox)
             if len(inbox) < (end := wire.HEADER.size + size):
                 break
-            payload = bytes(inbox[wire.HEADER.size : end])
+            payload = bytes(memoryview(inbox)[wire.HEADER.size : end])
             del inbox[:end]
             spoken_to.add(number)
             if kind == wire.OPEN:
-                self._active[number] = _Active(Call(number, self._outbox), json.loads(payload))
+                self._active[number] = _Active(Call(number, self._outbox), marshal.loads(payload))
+            elif kind == wire.MOVE:
+                self._outbox.append(wire.frame(wire.MOVE, 0))
+                self._flush()
+                self._input = self._output = sockets.dialled.pop().detach()
             elif number in self._active:
                 self._active[number].call.receive(kind, payload)
         return spoken_to
@@ -141,7 +152,8 @@ class _Loop:
         except Exception as error:
             result = {"errno": errno.errorcode.get(getattr(error, "errno", None) or errno.EIO, "EIO")}
         del self._active[active.call.number]
-        active.call.signal(wire.END, json.dumps(result).encode())
+        # It holds only numbers and plain words, so this is JSON. Importing `json` would slow each start by a third.
+        active.call.signal(wire.END, repr(result).replace("'", '"').encode())
 
 
 def main() -> None:

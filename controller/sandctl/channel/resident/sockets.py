@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _NO_MORE_WRITES = 1
 _LOOK_EVERY = 0.25
+dialled: list[socket.socket] = []
 _locks: dict[str, int] = {}
 _listeners: dict[str, tuple[socket.socket, int]] = {}
 
@@ -32,6 +33,21 @@ def is_free(port: int) -> bool:
         probe.bind(("127.0.0.1", port))
         return True
     return False
+
+
+def dial(call: Call, request: Request) -> Task:
+    """Connects to the host, which may then move its stream here."""
+    import socket
+
+    connection = socket.socket(socket.AF_UNIX)
+    connection.setblocking(False)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, wire.WINDOW)
+    connection.connect(request["path"])
+    connection.send(request["token"].encode())
+    connection.setblocking(True)
+    dialled.append(connection)
+    yield from ()
+    return {}
 
 
 def connect(call: Call, request: Request) -> Task:

@@ -15,8 +15,11 @@ AMOUNT = struct.Struct(">I")
 STDOUT, STDERR, HELLO, END, SWEPT = 1, 2, 3, 4, 5
 # From the host. ABANDON is a CANCEL whose output is not wanted.
 OPEN, INPUT, INPUT_END, CANCEL, ABANDON = 6, 7, 8, 9, 10
-# Either way.
-CREDIT = 11
+# Either way. After MOVE, its sender's frames come by the shortcut.
+CREDIT, MOVE = 11, 12
+
+MARSHAL = 2
+"""The host's requests are in this version of `marshal`, which every Python 3 reads, and which needs no import."""
 
 CHUNK = 128 * 1024
 WINDOW = 1024 * 1024
