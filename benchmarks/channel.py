@@ -104,22 +104,29 @@ def _copies(results: Results, box: Sandbox, folder: Path) -> None:
             then()
         return list(map(min, times))
 
+    mounts = docker.from_env().containers.get(box.name).attrs["Mounts"]
+    workspace = next(mount["Source"] for mount in mounts if mount["Destination"] == "/workspace")
+
+    def remove(path: object) -> None:
+        """From the host, since what Docker copies in is root's."""
+        subprocess.run(["rm", "-r", str(path)], check=True)
+
     def by_docker(*ends: object) -> None:
-        subprocess.run(["docker", "cp", "--archive", *map(str, ends)], check=True, capture_output=True)
+        subprocess.run(["docker", "cp", *map(str, ends)], check=True, capture_output=True)
 
     for work, name in (("1 GiB", "large"), (f"{SMALL_FILES:,} small files", "small")):
         source, out = folder / name, folder / "out"
         ours, theirs = best(
             partial(box.copy_to, source, "in"),
             partial(by_docker, source, f"{box.name}:/workspace/in"),
-            then=lambda: box.remove_file("in", recursive=True),
+            then=partial(remove, f"{workspace}/in"),
         )
         results.add(f"Copying {work} in", ours, "s", "docker cp", theirs)
         box.copy_to(source, "in")
         ours, theirs = best(
             partial(box.copy_from, "in", out),
             partial(by_docker, f"{box.name}:/workspace/in", out),
-            then=partial(subprocess.run, ["rm", "-r", out], check=True),
+            then=partial(remove, out),
         )
         results.add(f"Copying {work} out", ours, "s", "docker cp", theirs)
         box.remove_file("in", recursive=True)

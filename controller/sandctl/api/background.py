@@ -16,10 +16,10 @@ from sandctl.api.output import MAX_OUTPUT, collect
 from sandctl.api.routing import Router
 from sandctl.api.witness import KEPT_END, Witness
 from sandctl.channel.limits import KILLED, LimitHit
-from sandctl.channel.plain.processes import PATIENCE, finder
+from sandctl.channel.plain.processes import PATIENCE
 from sandctl.channel.plain.scripts import COUNT, EXPENDABLE, SHIELD_SELF, parse_counts, unseen
 from sandctl.channel.signalling import send_signal
-from sandctl.channel.transport import Command, Transport, whole
+from sandctl.channel.transport import Transport, whole
 from sandctl.engine.protocol import STDERR, STDOUT
 from sandctl.errors import (
     EngineError,
@@ -36,7 +36,8 @@ from sandctl_policy.identity import SandboxKey
 from sandctl_policy.spec import HOME
 
 _FOLDER = f"{HOME}/.sandctl/processes"
-_KEPT = 50
+# Dropping one means reading all the records, so several go at once.
+_KEPT, _DROPPED_AT_ONCE = 50, 10
 _KEPT_COMPLAINT = 1024
 _KILLED = b"137\n"
 _LOOK_EVERY = 2.0
@@ -228,8 +229,7 @@ async def _running(router: Router, container_id: ContainerId, ids: set[str]) -> 
 
 
 async def _find(transport: Transport, markers: set[str]) -> set[str] | None:
-    argv, env = finder(sorted(markers))
-    running, said = await transport.run(Command(argv, "/", env, expendable=False)), b""
+    running, said = await transport.find(sorted(markers)), b""
     try:
         while chunk := await running.read():
             said = (said + chunk[1])[-_KEPT_COMPLAINT * len(markers) :]
@@ -281,6 +281,8 @@ async def _start(router: Router, key: SandboxKey, invocation: Invocation) -> Spa
 
 
 async def _drop_oldest(router: Router, key: SandboxKey) -> None:
+    if router.state.processes.count(key) < _KEPT + _DROPPED_AT_ONCE:
+        return
     oldest, alive = (await router.core.blocking(router.state.processes.of, key))[:-_KEPT], set[str]()
     for container_id in {spawned.container_id for spawned in oldest}:
         alive |= await _running(router, container_id, {spawned.id for spawned in oldest})

@@ -21,6 +21,7 @@ from sandctl.api.routing import Router
 from sandctl.api.witness import naming_limits
 from sandctl.channel.entries import FileInfo
 from sandctl.channel.pack import pack
+from sandctl.channel.resident.replacement import write_all
 from sandctl.channel.unpack import new_file, replacing, unpack
 from sandctl.engine.protocol import STDOUT
 from sandctl.errors import FileError, FileMissing, InvalidArgument, ProtocolError, file_error
@@ -163,7 +164,7 @@ def _file_from(path: str, target: str, mode: int, most: int, chunks: Iterator[by
             for chunk in chunks:
                 if (most := most - len(chunk)) < 0:
                     raise file_error("EFBIG", path, "it is larger than max_bytes")
-                file.write(chunk)
+                write_all(file.fileno(), chunk)
     finally:
         os.close(folder)
 

@@ -111,7 +111,7 @@ class AsyncSandbox(Handle):
 
     @on_core
     async def processes(self) -> list[AsyncProcess]:
-        """Those that `spawn` started, from any program, oldest first. Of those that have ended, 50 are kept."""
+        """Those that `spawn` started, from any program, oldest first. At least the latest 50 are kept."""
         found = await self._core.blocking(self._controller.state.processes.of, self._key)
         return [AsyncProcess(self._router, self._key, spawned) for spawned in found]
 

@@ -67,4 +67,4 @@ def kernel_keeper(*arguments: str) -> list[str]:
 
 
 def archiver(verb: str, folder: str) -> list[str]:
-    return command(_RESIDENT, ("replacement", "archives"), verb, folder)
+    return command(_RESIDENT, ("replacement", "tars", "archives"), verb, folder)

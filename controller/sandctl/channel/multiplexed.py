@@ -2,7 +2,7 @@
 
 import asyncio
 import errno
-from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Sequence
 from contextlib import aclosing, closing, suppress
 from functools import partial
 from typing import Any
@@ -102,6 +102,9 @@ class Multiplexed:
             "listeners": list(command.listeners.items()),
         }
         return _Command(self._link, self._link.open({"op": "run", "marker": command.marker, **request}))
+
+    async def find(self, markers: Sequence[str]) -> Running:
+        return _Command(self._link, self._link.open({"op": "find", "markers": list(markers)}))
 
     async def end(self, marker: str) -> None:
         if not await self._answers({"op": "end", "tree": marker}, _CANCEL_PATIENCE):

@@ -7,7 +7,7 @@ import stat
 import tarfile
 from collections.abc import Iterator
 
-_CHUNK = 128 * 1024
+from sandctl.channel.resident.tars import CHUNK, END, file_entry
 
 
 def pack(folder: str) -> Iterator[bytes]:
@@ -15,7 +15,7 @@ def pack(folder: str) -> Iterator[bytes]:
     gathered = bytearray()
     for piece in _pieces(folder):
         gathered += piece
-        if len(gathered) >= _CHUNK:
+        if len(gathered) >= CHUNK:
             yield bytes(gathered)
             gathered.clear()
     yield bytes(gathered)
@@ -26,9 +26,15 @@ def _pieces(folder: str) -> Iterator[bytes]:
         raise error
 
     for path, folders, files, descriptor in os.fwalk(os.path.join(folder, "."), onerror=refuse):
+        within = os.path.relpath(path, folder)
         for name in sorted(folders + files):
             found = os.stat(name, dir_fd=descriptor, follow_symlinks=False)
-            member = tarfile.TarInfo(os.path.relpath(os.path.join(path, name), folder))
+            whole = name if within == "." else f"{within}/{name}"
+            if stat.S_ISREG(found.st_mode):
+                flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+                yield from file_entry(whole, os.open(name, flags, dir_fd=descriptor))
+                continue
+            member = tarfile.TarInfo(whole)
             member.mode, member.mtime = found.st_mode & 0o777, max(int(found.st_mtime), 0)
             if stat.S_ISDIR(found.st_mode):
                 # Writable, or what is in it could not be unpacked.
@@ -37,20 +43,4 @@ def _pieces(folder: str) -> Iterator[bytes]:
             elif stat.S_ISLNK(found.st_mode):
                 member.type, member.linkname = tarfile.SYMTYPE, os.readlink(name, dir_fd=descriptor)
                 yield member.tobuf(tarfile.GNU_FORMAT)
-            elif stat.S_ISREG(found.st_mode):
-                yield from _file(
-                    member, os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=descriptor)
-                )
-    yield bytes(2 * tarfile.BLOCKSIZE)
-
-
-def _file(member: tarfile.TarInfo, descriptor: int) -> Iterator[bytes]:
-    with open(descriptor, "rb") as file:
-        left = member.size = os.fstat(descriptor).st_size
-        yield member.tobuf(tarfile.GNU_FORMAT)
-        while left:
-            if not (data := file.read(min(left, _CHUNK))):
-                raise OSError(0, "it shrank while it was being copied", member.name)
-            left -= len(data)
-            yield data
-    yield bytes(-member.size % tarfile.BLOCKSIZE)
+    yield END

@@ -98,6 +98,9 @@ class Transport(Protocol):
 
     async def run(self, command: Command) -> Running: ...
 
+    async def find(self, markers: Sequence[str]) -> Running:
+        """Prints those that some process still carries."""
+
     async def end(self, marker: str) -> None:
         """Ends the tree of a command that was detached, by any process."""
 

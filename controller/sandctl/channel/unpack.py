@@ -7,7 +7,6 @@ path names, and can't promise that.
 
 import errno
 import os
-import shutil
 import stat
 import tarfile
 from collections.abc import Iterator
@@ -16,39 +15,49 @@ from dataclasses import dataclass, field
 from secrets import token_hex
 from typing import IO, Any, cast
 
+from sandctl.channel.resident.replacement import write_all
+from sandctl.channel.resident.tars import Forwards
 from sandctl.channel.spellings import Spellings
 from sandctl.errors import ProtocolError, file_error
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
-_BUFFER = 64 * 1024
 # `tarfile` holds a member's extended headers in memory, whatever size they claim.
 _MOST_HEADER = 1024 * 1024
 _ENTRY_COST = 4096
 _MOST_REPORTED = 1000
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Root:
     descriptor: int
     spellings: Spellings = field(default_factory=Spellings)
+    _latest: tuple[list[str], int] | None = None
 
     def require_own(self, folder: int, name: str) -> None:
         if self.spellings.clashes(folder, name):
             raise OSError(errno.EILSEQ, "another entry answers to this name")
 
+    def folder(self, names: list[str]) -> int:
+        """It stays open until another is asked for, since the next entry is most often beside this one."""
+        if self._latest is None or self._latest[0] != names:
+            self.leave()
+            with _entered(self, names) as folder:
+                self._latest = names, os.dup(folder)
+        return self._latest[1]
 
-class _Metered:
-    """A stream as a file, which gives out only as much as has been allowed."""
+    def leave(self) -> None:
+        if self._latest:
+            os.close(self._latest[1])
+        self._latest = None
 
-    def __init__(self, chunks: Iterator[bytes]) -> None:
-        self._chunks = chunks
-        self._held = b""
-        self.allowed = _MOST_HEADER
 
-    def read(self, size: int) -> bytes:
-        self._held = self._held or next(filter(None, self._chunks), b"")
-        data, self._held = self._held[:size], self._held[size:]
-        self.allowed -= len(data)
+class _Metered(Forwards):
+    """It gives out only as much as has been allowed."""
+
+    allowed = _MOST_HEADER
+
+    def some(self, most: int) -> bytes:
+        self.allowed -= len(data := super().some(most))
         if self.allowed < 0:
             raise ProtocolError("the sandbox sent an archive with an oversized header")
         return data
@@ -65,13 +74,13 @@ def unpack(chunks: Iterator[bytes], target: str, most_bytes: int) -> list[str]:
         list[str](),
     )
     try:
-        with tarfile.open(fileobj=cast(IO[bytes], source), mode="r|", bufsize=_BUFFER) as archive:
+        with tarfile.TarFile(fileobj=cast(IO[bytes], source)) as archive:
             for member in iter(archive.next, None):
                 most_bytes -= max(member.size, 0) + _ENTRY_COST
                 if most_bytes < 0:
                     raise file_error("EFBIG", target, "the folder is larger than max_bytes")
                 source.allowed = max(member.size, 0) + _MOST_HEADER
-                if not _place_if_nameable(archive, member, root) and len(skipped) < _MOST_REPORTED:
+                if not _place_if_nameable(source, member, root) and len(skipped) < _MOST_REPORTED:
                     skipped.append(os.path.normpath(member.name))
                 # Both would otherwise grow with the archive.
                 cast(Any, archive).members.clear()
@@ -81,6 +90,7 @@ def unpack(chunks: Iterator[bytes], target: str, most_bytes: int) -> list[str]:
             f"the sandbox sent an archive that can't be read ({type(error).__name__})"
         ) from None
     finally:
+        root.leave()
         os.close(root.descriptor)
     return skipped
 
@@ -123,9 +133,9 @@ def _stays_inside(link: str, depth: int) -> bool:
     return bool(link) and not link.startswith("/") and climbs <= depth and names[:climbs] == [".."] * climbs
 
 
-def _place_if_nameable(archive: tarfile.TarFile, member: tarfile.TarInfo, root: _Root) -> bool:
+def _place_if_nameable(source: Forwards, member: tarfile.TarInfo, root: _Root) -> bool:
     try:
-        return _place(archive, member, root)
+        return _place(source, member, root)
     except OSError as error:
         # macOS says this too, of a name that is not UTF-8.
         if error.errno != errno.EILSEQ:
@@ -133,7 +143,7 @@ def _place_if_nameable(archive: tarfile.TarFile, member: tarfile.TarInfo, root: 
         return False
 
 
-def _place(archive: tarfile.TarFile, member: tarfile.TarInfo, root: _Root) -> bool:
+def _place(source: Forwards, member: tarfile.TarInfo, root: _Root) -> bool:
     names = _names(member.name)
     if member.isdir():
         with _entered(root, names) as folder:
@@ -147,23 +157,26 @@ def _place(archive: tarfile.TarFile, member: tarfile.TarInfo, root: _Root) -> bo
         return False
     if member.islnk() and not _is_file(root, _names(member.linkname)):
         return False
-    with _entered(root, names[:-1]) as folder:
-        root.require_own(folder, names[-1])
-        _make(archive, member, root, folder, names[-1])
+    root.require_own(folder := root.folder(names[:-1]), names[-1])
+    _make(source, member, root, folder, names[-1])
     return True
 
 
-def _make(archive: tarfile.TarFile, member: tarfile.TarInfo, root: _Root, folder: int, name: str) -> None:
+def _make(source: Forwards, member: tarfile.TarInfo, root: _Root, folder: int, name: str) -> None:
+    if member.islnk():
+        with replacing(folder, name) as temporary:
+            _link_again(root, _names(member.linkname), folder, temporary)
+        # A rename leaves both names where they already lead to one file.
+        with suppress(FileNotFoundError):
+            os.unlink(temporary, dir_fd=folder)
+        return
     with replacing(folder, name) as temporary:
         if member.issym():
             os.symlink(member.linkname, temporary, dir_fd=folder)
             return
-        if member.islnk():
-            _link_again(root, _names(member.linkname), folder, temporary)
-            return
         with new_file(folder, temporary, member.mode) as file:
-            shutil.copyfileobj(cast(IO[bytes], archive.extractfile(member)), file, _BUFFER)
-            file.flush()
+            for data in source.content(member.size):
+                write_all(file.fileno(), data)
             os.utime(file.fileno(), (member.mtime, member.mtime))
 
 
@@ -189,11 +202,12 @@ def replacing(folder: int, name: str) -> Iterator[str]:
     try:
         yield temporary
         os.replace(temporary, name, src_dir_fd=folder, dst_dir_fd=folder)
-    finally:
+    except BaseException:
         with suppress(FileNotFoundError):
             os.unlink(temporary, dir_fd=folder)
+        raise
 
 
 def new_file(folder: int, name: str, mode: int) -> IO[bytes]:
-    """Never set-uid, whatever the sandbox says."""
-    return open(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode & 0o777, dir_fd=folder), "wb")
+    """Never set-uid, whatever the sandbox says. It has no buffer, so write to it with `write_all`."""
+    return open(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode & 0o777, dir_fd=folder), "wb", 0)

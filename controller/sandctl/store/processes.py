@@ -50,6 +50,9 @@ class Processes:
         ]
         return sorted(found, key=lambda process: process.started_at)
 
+    def count(self, key: SandboxKey) -> int:
+        return len(names_in(self._records(key)))
+
     def drop(self, key: SandboxKey, process_id: str) -> None:
         remove_file(os.path.join(self._records(key), process_id))
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import errno
-from collections.abc import AsyncGenerator, AsyncIterable
+from collections.abc import AsyncGenerator, AsyncIterable, Sequence
 from contextlib import closing, suppress
 from secrets import token_hex
 
@@ -10,8 +10,9 @@ from sandctl.channel.execs import Execs
 from sandctl.channel.plain import writing
 from sandctl.channel.plain.command import PlainCommand
 from sandctl.channel.plain.guard import Guard
+from sandctl.channel.plain.processes import finder
 from sandctl.channel.plain.scripts import SHIELD, unseen
-from sandctl.channel.transport import Command, Program, feed
+from sandctl.channel.transport import Command, Program, Running, feed
 from sandctl.engine.protocol import STDERR, STDOUT
 from sandctl.errors import FileError, OutcomeUnknown, file_error
 from sandctl_policy.errors import SandctlError
@@ -117,6 +118,10 @@ class Plain:
             with suppress(SandctlError, OSError):
                 await (await starting).cancel(abandon=True)
             raise
+
+    async def find(self, markers: Sequence[str]) -> Running:
+        argv, env = finder(markers)
+        return await self.run(Command(argv, "/", env, expendable=False))
 
     async def end(self, marker: str) -> None:
         await self._guard.end(marker)

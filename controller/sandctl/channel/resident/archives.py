@@ -2,61 +2,70 @@
 
 from __future__ import annotations
 
+import io
 import os
 import signal
 import stat
-import sys
 import tarfile
 from contextlib import closing, suppress
 
-from sandctl.channel.resident.replacement import Replacement
+from sandctl.channel.resident.replacement import Replacement, write_all
+from sandctl.channel.resident.tars import CHUNK, END, Forwards, file_entry
 from sandctl.process_name import rename
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Iterator
     from typing import Any
-
-_BUFFER = 65536
-
-
-class _Tar(tarfile.TarFile):
-    def add(self, *arguments: Any, **options: Any) -> None:
-        with suppress(FileNotFoundError):  # the folder may be in use
-            super().add(*arguments, **options)
 
 
 def _pack(folder: str) -> None:
-    tar: Any
-    with _Tar.open(fileobj=sys.stdout.buffer, mode="w|", bufsize=_BUFFER) as tar:
-        # Members are dropped as they go by, here and below.
-        tar.add(folder + "/.", ".", filter=lambda member: tar.members.clear() or member)
+    os.chdir(folder)
+    with open(1, "wb", CHUNK) as output, tarfile.TarFile(fileobj=io.BytesIO(), mode="w") as describer:
+        output.writelines(_entries(".", describer))
+        output.write(END)
+
+
+def _entries(path: str, describer: tarfile.TarFile) -> Iterator[bytes]:
+    """`describer` remembers files that have several names, so that each later name becomes a link."""
+    with suppress(FileNotFoundError):  # the folder may be in use
+        found = os.lstat(path)
+        if not (stat.S_ISREG(found.st_mode) and found.st_nlink == 1):
+            if not (member := describer.gettarinfo(path)):
+                return
+            if not member.isreg():
+                yield member.tobuf(tarfile.GNU_FORMAT)
+                for name in sorted(os.listdir(path)) if member.isdir() else ():
+                    yield from _entries(f"{path}/{name}", describer)
+                return
+        yield from file_entry(path, os.open(path, os.O_RDONLY | os.O_NONBLOCK))
 
 
 def _unpack(folder: str) -> None:
     os.chdir(folder)
+    source: Any = Forwards(iter(lambda: os.read(0, CHUNK), b""))
     tar: Any
-    with tarfile.open(fileobj=sys.stdin.buffer, mode="r|", bufsize=_BUFFER, errorlevel=1) as tar:
+    with tarfile.TarFile(fileobj=source, errorlevel=1) as tar:
         tar.extraction_filter, tar.chown = (lambda member, path: member), (lambda *ignored: None)
         for member in iter(tar.next, None):
             if member.isdir():
                 if not os.path.isdir(member.name):
                     os.makedirs(member.name)
                     tar.extract(member)
-            elif member.isreg() and os.path.isfile(member.name) and os.access(member.name, os.W_OK):
-                _rewrite(tar, member)
+            elif member.isreg() and os.access(member.name, os.W_OK) and os.path.isfile(member.name):
+                _rewrite(source, member)
             else:
-                _put(tar, member)
+                _put(source, member)
             tar.members.clear()
 
 
-def _rewrite(tar: Any, member: tarfile.TarInfo) -> None:
+def _rewrite(source: Forwards, member: tarfile.TarInfo) -> None:
     with closing(Replacement(member.name, None)) as replacement:
         try:
             replacement.begin()
         except OSError:  # such as for a program that is running
-            return _put(tar, member)
-        content = tar.extractfile(member)
-        while data := content.read(_BUFFER):
+            return _put(source, member)
+        for data in source.content(member.size):
             replacement.write(data)
         replacement.commit()
     with suppress(OSError):  # it is another user's
@@ -66,15 +75,25 @@ def _rewrite(tar: Any, member: tarfile.TarInfo) -> None:
     return None
 
 
-def _put(tar: Any, member: tarfile.TarInfo) -> None:
-    name = member.name
-    member.name = os.path.join(os.path.dirname(name), f".sandctl-copying-{os.getpid()}")
+def _put(source: Forwards, member: tarfile.TarInfo) -> None:
+    """A file or a link, which takes its name only once it is whole."""
+    temporary = f"./{member.name.rpartition('/')[0]}/.sandctl-copying-{os.getpid()}"
     try:
-        tar.extract(member)
-        os.replace(member.name, name)
+        if member.issym():
+            os.symlink(member.linkname, temporary)
+        else:
+            descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+            try:
+                for data in source.content(member.size):
+                    write_all(descriptor, data)
+                os.fchmod(descriptor, member.mode)
+                os.utime(descriptor, (member.mtime, member.mtime))
+            finally:
+                os.close(descriptor)
+        os.replace(temporary, member.name)
     except BaseException:
         with suppress(OSError):
-            os.unlink(member.name)
+            os.unlink(temporary)
         raise
 
 

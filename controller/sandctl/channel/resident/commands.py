@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 
 from sandctl.channel.resident import counters, wire
 from sandctl.channel.resident.sockets import is_free
-from sandctl.channel.resident.sweep import sweep
+from sandctl.channel.resident.sweep import carried, sweep
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -90,6 +90,12 @@ def end(call: Call, request: Request) -> Task:
     sweep(None, request["tree"])
     yield from ()
     return {}
+
+
+def find(call: Call, request: Request) -> Task:
+    for marker in carried(request["markers"]):
+        yield from call.send_in_turn(f"{marker}\n".encode())
+    return {"code": 0}
 
 
 def _run(call: Call, request: Request) -> Task:

@@ -30,6 +30,7 @@ _OPERATIONS: dict[str, Callable[[Call, Request], Task]] = {
     "ping": _ping,
     "run": commands.run,
     "end": commands.end,
+    "find": commands.find,
     "dial": sockets.dial,
     "connect": sockets.connect,
     "accept": sockets.accept,

@@ -29,7 +29,7 @@ def _attributes(descriptor: int) -> dict[str, bytes]:
     return {name: os.getxattr(descriptor, name) for name in names}
 
 
-def _write_all(descriptor: int, data: bytes) -> None:
+def write_all(descriptor: int, data: bytes) -> None:
     unwritten = memoryview(data)
     while unwritten:
         unwritten = unwritten[os.write(descriptor, unwritten) :]
@@ -86,7 +86,7 @@ class Replacement:
             os.setxattr(self._gathered, name, value)
 
     def write(self, data: bytes) -> None:
-        _write_all(self._gathered, data)
+        write_all(self._gathered, data)
 
     def commit(self) -> None:
         if self._twin is not None:
@@ -115,7 +115,7 @@ class Replacement:
                 os.ftruncate(self._original, before)
                 raise
         for offset in range(0, size, _CHUNK):
-            _write_all(self._original, os.pread(self._gathered, _CHUNK, offset))
+            write_all(self._original, os.pread(self._gathered, _CHUNK, offset))
         os.ftruncate(self._original, size)
         with suppress(OSError):
             self._set_mode(self._original)  # a write clears set-uid

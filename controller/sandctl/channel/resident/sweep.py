@@ -1,4 +1,4 @@
-"""Ends a command's whole process tree, and nothing else."""
+"""Finds a command's whole process tree, and ends it and nothing else."""
 
 from __future__ import annotations
 
@@ -27,6 +27,15 @@ def sweep(leader: int | None, marker: str) -> None:
     for pid in found:
         with suppress(OSError):
             os.kill(pid, signal.SIGKILL)
+
+
+def carried(markers: list[str]) -> set[str]:
+    """Those that some process still carries."""
+    marks, found = {f"{wire.MARKER}={marker}".encode(): marker for marker in markers}, set()
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with suppress(OSError), open(f"/proc/{pid}/environ", "rb") as file:
+            found |= {marks[entry] for entry in marks.keys() & file.read().split(b"\0")}
+    return found
 
 
 def _belongs(pid: int, found: set[int], mark: bytes) -> bool:
