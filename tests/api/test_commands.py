@@ -140,6 +140,18 @@ def test_a_background_process_outlives_its_caller_and_is_found_read_and_killed(b
 
 
 @one_transport
+def test_the_oldest_records_of_ended_processes_go_and_a_running_ones_stays(box, monkeypatch):
+    monkeypatch.setattr("sandctl.api.background._KEPT", 3)
+    running, ended = box.spawn(["sleep", "7006"]), []
+    for _ in range(12):
+        ended.append(box.spawn("true"))
+        ended[-1].wait()
+    kept = [process.id for process in (running, *ended[-3:])]
+    assert [process.id for process in box.processes()] == kept
+    assert {entry.name for entry in box.list_dir("~/.sandctl/processes")} == set(kept)
+
+
+@one_transport
 def test_a_background_process_that_is_cut_off_says_why(box):
     process = box.spawn(["sleep", "7005"])
     assert box.stop() is False
