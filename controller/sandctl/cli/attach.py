@@ -55,7 +55,7 @@ def attach(router: Router, key: SandboxKey, invocation: Invocation, *, stdin: bo
         return 128 + signal.SIGINT
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
-    # In a terminal session, what was said may be from long before its end.
+    # In a terminal session, a limit may have been hit long before the end, so it is reported only on failure.
     messages = {hit.key: hit.message for hit in execution.limits if execution.exit_code or not tty}
     if (
         execution.exit_code

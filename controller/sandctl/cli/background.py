@@ -137,7 +137,7 @@ def logs(
     decoders = {descriptor: codecs.getincrementaldecoder("utf-8")("replace") for descriptor in offsets}
     with _process(context, config, process_id) as process, suppress(KeyboardInterrupt, BrokenPipeError):
         while True:
-            # Asked first, so that its last words are not missed.
+            # This is asked before reading, so that the process's last output is not missed.
             is_last = not follow or _has_ended(process)
             for descriptor, stream in _STREAMS.items():
                 size = _CHUNK

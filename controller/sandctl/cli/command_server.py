@@ -1,6 +1,7 @@
 """The process that runs thin clients' commands, with the same code that would run in theirs.
 
-It is not the watcher, so that no command ends with that. A watcher starts it on first need. It exits when it
+It is separate from the watcher, so that commands outlive the watcher. A watcher starts it on first need. It exits when
+it
 has been idle for a while, or when the watcher has gone and the last command has ended.
 """
 
@@ -36,7 +37,7 @@ _RETRY = 0.1
 
 
 class _ToTheInvoker:
-    """A reporter. What happens for no client in particular goes unsaid."""
+    """A reporter that passes each message to the current client. With no client, the message is dropped."""
 
     def _pass_on(self, level: str, *arguments: Any, **fields: Any) -> None:
         if isinstance(client := invoker.get(), RemoteInvoker):
@@ -106,7 +107,7 @@ class CommandServer:
             await writer.wait_closed()
 
     def _run(self, client: RemoteInvoker, words: list[str]) -> int | None:
-        """None leaves it to the client, as for help, or a mistake in the arguments."""
+        """Returns the exit status, or None if the client must run the command itself, as for help or a usage error."""
         try:
             with self._program.make_context("sandctl", words, help_option_names=[]) as context:
                 self._program.invoke(context)

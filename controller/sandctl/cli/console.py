@@ -14,12 +14,15 @@ from sandctl.text import printable, sentence
 from sandctl_policy.errors import PolicyError
 
 _PROGRESS_EVERY = 2.0
-# The plan that follows says the same, better.
+# These events are not printed, since the report that follows covers them.
 _LEFT_TO_THE_REPORT = ("applying", "applied")
 
 
 def styled(text: str, colour: str | None = None, *, dim: bool = False, width: int = 0) -> str:
-    """The only way in for text: what came from a file or a sandbox can't act on the terminal."""
+    """Makes text safe to print, and colours it.
+
+    All text goes through here, so that a file or a sandbox can't control the terminal.
+    """
     plain = printable(text).ljust(width)
     # The padding stays outside the colour, where `out` can trim it.
     shown = plain.rstrip(" ")

@@ -145,7 +145,7 @@ def diff(
     from sandctl_policy.diff import load_pair
 
     before, after = load_pair(absolute(old, os.getcwd()), absolute(new, os.getcwd()), os.environ)
-    # A pipe is no file that could come into force.
+    # A policy that was read from a pipe can never come into force, so it needs no approval.
     is_file = os.path.isfile(after.path or "")
     plan = {"actions": difference(before, after)} | (awaiting(after.files) if is_file else {})
     (emit if as_json else show_plan)(plan)

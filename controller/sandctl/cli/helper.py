@@ -59,7 +59,8 @@ async def _attend(controller: Controller) -> None:
 def main(folder: str, engine_address: str) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt, SandctlError):
-        # Its predecessor may be just ending. The lock is held to the end, so that closing starts no successor.
+        # An earlier helper may be just ending. The lock is held until exit, so that closing does not start another
+        # helper.
         if Instance.read(folder) is None or not (lock := Locks(folder).helper()).acquire_within(
             _TAKEOVER_PATIENCE
         ):

@@ -138,7 +138,7 @@ def _show(event: Event) -> None:
 def _details(event: Event) -> str:
     if event.via:
         return f" ({'' if event.exit_code is None else f'exit {event.exit_code}, '}via {event.via})"
-    # Only where a container was made, since every action has them.
+    # Every action records an image, but it is shown only when a container was made.
     if event.kind != "action" or event.name not in ("create", "recreate") or not event.image_id:
         return ""
     images = dict.fromkeys(map(short_id, filter(None, (event.previous_image_id, event.image_id))))

@@ -33,14 +33,14 @@ class Invoker:
         await core.blocking(thin.write, descriptor, data)
 
     def wait(self, core: "Core", work: Coroutine[Any, Any, T]) -> T:
-        """Raises KeyboardInterrupt, once the work has been cancelled, where the invoker gives up."""
+        """Runs the work. If the invoker gives up, this cancels the work and raises KeyboardInterrupt."""
         return core.run(work)
 
     def admit(self, source: "PolicySource") -> None:
-        """Before a command does or prints anything."""
+        """Lets the command server decline the command. It is called before the command does or prints anything."""
 
     def require_own_process(self) -> None:
-        """For what needs its terminal, or its working folder."""
+        """Makes the command server decline a command that needs the client's terminal or working folder."""
 
 
 invoker: ContextVar[Invoker] = ContextVar("invoker", default=Invoker())  # noqa: B039  (it has no state)

@@ -150,7 +150,10 @@ def down(
 
 
 def _remove_leftovers(engine: "Engine", instance: str, force: bool, as_json: bool) -> None:
-    """With its state gone, nothing tells whether they are busy, or where their storage is."""
+    """Removes the containers of an instance whose state is gone.
+
+    Nothing tells whether they are busy, or where their storage is.
+    """
     from sandctl.planning import labels
 
     found = engine.containers({labels.INSTANCE: instance})

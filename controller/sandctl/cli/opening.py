@@ -1,4 +1,4 @@
-"""From the `--config` flag to a policy, or to its instance."""
+"""Finds the policy that `--config` names, and opens its instance."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -24,7 +24,7 @@ NO_POLICY = "no policy file was found; run `sandctl init` to write one, or name 
 
 
 def find_source(context: typer.Context, config: str | None, *, required: bool = True) -> PolicySource:
-    """With no file, and none `required`, it stands for the instance that the library makes by default."""
+    """If there is no file and none is `required`, the source is that of the library's default instance."""
     environ = invoker.get().environ
     path = find_policy(config or context.find_root().params.get("config"), environ)
     if path is None and required:
@@ -74,7 +74,7 @@ def open_for(
 def open_existing(
     context: typer.Context, config: str | None, *, writable: bool
 ) -> "AbstractContextManager[Controller]":
-    """Needs no variables, nor even a sound file, where the instance exists. Makes none where it doesn't."""
+    """Opens the instance without creating it. An existing one opens even if its file is broken or lacks variables."""
     source = find_source(context, config, required=False)
     if router := invoker.get().router:
         return nullcontext(router.controller)

@@ -32,7 +32,10 @@ _GIT_PATIENCE = 10
 
 @dataclass(frozen=True)
 class Project:
-    """`binds` are what git needs from elsewhere. `guards` keep what git on the host runs read-only."""
+    """`binds` are what git needs from elsewhere.
+
+    `guards` are read-only mounts over the files that git on the host runs.
+    """
 
     folder: str
     workdir: str = WORKDIR
@@ -43,7 +46,7 @@ class Project:
 
 
 def why_no_project(folder: str) -> str | None:
-    """A folder that holds much besides one project is never mounted unasked."""
+    """Returns why the folder should not be mounted unasked, if it holds more than one project."""
     real, home = os.path.realpath(folder), os.path.realpath(os.path.expanduser("~"))
     if real == "/":
         return "it is the root folder"
@@ -86,12 +89,12 @@ def survey(folder: str, *, beyond: bool = True) -> Project:
 
 
 def _run_by_git(top: Repository) -> Iterator[str]:
-    """What git takes commands from, or finds those by. A link comes with what it leads to."""
+    """Yields the paths that decide which commands git runs. For a link, it also yields the link's target."""
     for repository in (top, *top.submodules()):
         common, entry = repository.common, f"{repository.top}/.git"
         hooks = f"{common}/hooks"
         if not os.path.lexists(hooks) and os.access(common, os.W_OK):
-            os.mkdir(hooks)  # or the sandbox could
+            os.mkdir(hooks)  # otherwise the sandbox could create it, with hooks of its own
         paths = [hooks, f"{common}/config", f"{common}/config.worktree"]
         paths += [] if os.path.isdir(entry) and not os.path.islink(entry) else [entry]
         for name, value in _git_config(repository.top, r"^(core\.hookspath|include(if\..*)?\.path)$"):

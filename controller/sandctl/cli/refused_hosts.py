@@ -1,4 +1,4 @@
-"""After a command has failed: the hosts that the proxy refused meanwhile, and the line that would allow them."""
+"""Names the hosts that the proxy refused during a failed command, and the line that would allow them."""
 
 import json
 import re

@@ -24,7 +24,10 @@ _CHOOSES_THE_INSTANCE = re.compile(
 
 
 class Declined(BaseException):
-    """The client is to run the command itself. No command's handler for errors takes this for one."""
+    """The client must run the command itself.
+
+    This is a BaseException, so that no command's error handler catches it.
+    """
 
 
 async def read_frame(reader: asyncio.StreamReader) -> bytes:
@@ -65,7 +68,7 @@ class RemoteInvoker(Invoker):
         }
 
     def send(self, kind: int, payload: bytes = b"") -> None:
-        """From any thread. It never waits, so it is only for what is short."""
+        """Sends a frame from any thread. It never waits for the client to read, so it is only for short messages."""
         with suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._send, kind, payload)
 
@@ -90,7 +93,8 @@ class RemoteInvoker(Invoker):
     def stdin(self) -> Iterator[bytes]:
         while True:
             self.send(wire.WANT_INPUT)
-            if (data := self._input.get()) is None:  # an end of input here would pass a part off as the whole
+            # The client has gone, and partial input must not look complete.
+            if (data := self._input.get()) is None:
                 raise BrokenPipeError
             if not data:
                 return
@@ -116,7 +120,7 @@ class RemoteInvoker(Invoker):
             raise
 
     def admit(self, source: PolicySource) -> None:
-        """Only where the client, left to itself, would open this instance and find its policy in force."""
+        """Declines unless the client, on its own, would open this same instance and find its policy in force."""
         applied = self.router.state.applied.current().declared
         names = filter(_CHOOSES_THE_INSTANCE.fullmatch, {*os.environ, *self.environ})
         if not self.is_admitted and (

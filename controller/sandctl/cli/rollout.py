@@ -125,7 +125,10 @@ def _row(revision: dict[str, Any]) -> list[tuple[str, str | None]]:
 
 
 def _tell_watcher(controller: "Controller") -> bool:
-    """Whether one runs. It is also asked before anything is written, since the first release's would ignore that."""
+    """Has the watcher look again, and returns whether one runs.
+
+    This is also called before a write, to refuse the first release's watcher, which would ignore the write.
+    """
     from sandctl.service.control import LeaderSilent
 
     if controller.state.applied.find() is None:

@@ -26,7 +26,7 @@ Wanted = Annotated[str, typer.Argument(metavar="ID", help="A snapshot's id or na
 
 @contextmanager
 def _sandbox(context: typer.Context, config: str | None, *selection: str | None) -> "Iterator[AsyncSandbox]":
-    """One that exists, even if it has left the policy. A slip of the keys makes none."""
+    """Opens a sandbox that exists, even if it has left the policy. A mistyped name does not create one."""
     from sandctl.api.routing import Router
     from sandctl.api.sandbox import AsyncSandbox
     from sandctl.service.selection import Selection

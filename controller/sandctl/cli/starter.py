@@ -92,7 +92,7 @@ def _hosts(allow: list[str]) -> list[str]:
 
 
 def _not_for_its_folder(path: str) -> str | None:
-    """Such as `policies/team.yaml`, whose neighbours are other policies."""
+    """Returns a reason if the file is not its folder's own policy, such as `policies/team.yaml` among others."""
     folder, name = os.path.split(path)
     if name in OWN_NAMES or same_place(os.path.realpath(folder), os.getcwd()):
         return None
@@ -110,7 +110,7 @@ def _refusal(path: str, content: bytes, registry: Registry) -> str | None:
 
 
 def _quoted(value: object) -> str:
-    """JSON is YAML too. A `${NAME}` in it is text, and no variable."""
+    """Quotes a value as JSON, which is YAML too. A `${NAME}` in it is escaped, so that it is not read as a variable."""
     text = json.dumps(value, ensure_ascii=False)
     return re.sub(r"\$(?=\{[A-Z_][A-Z0-9_]*\})", "$$", text if text.isprintable() else json.dumps(value))
 
@@ -125,7 +125,7 @@ def _bind(mount: Mount, project: Project) -> str:
 
 
 def _is_roots(project: Project) -> bool:
-    """The stand-in user that root's sandboxes get could not write it."""
+    """Whether only root can write the project, so that the unprivileged user that root's sandboxes get could not."""
     found = os.stat(project.folder)
     return os.geteuid() == found.st_uid == 0 and not found.st_mode & 0o002
 

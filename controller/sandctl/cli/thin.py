@@ -15,7 +15,7 @@ from sandctl.service import wire
 COMMANDS = ("exec", "list", "status", "reconcile", "snapshot")
 OWN_FAILURE = 125
 _INTERRUPTED, _NO_READER = 130, 141
-# The watcher starts the server on first need. One that is frozen never does.
+# How long to wait for the server, which the watcher starts on first need. A frozen watcher never starts it.
 _GREETING_PATIENCE = 3.0
 _CHUNK = 128 * 1024
 
@@ -135,7 +135,10 @@ def _exactly(server: socket.socket, size: int) -> bytes:
 
 
 def read_stdin() -> bytes:
-    """Empty at its end. Not through `sys.stdin`, whose lock a waiting thread would hold while Python exits."""
+    """Returns b"" at the end of input.
+
+    It avoids `sys.stdin`, whose lock a waiting thread would hold while Python exits.
+    """
     try:
         select.select([0], [], [])
         return os.read(0, _CHUNK)

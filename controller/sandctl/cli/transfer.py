@@ -14,7 +14,9 @@ _STANDARD = "-"
 
 
 def _standard(descriptor: int, mode: str) -> IO[bytes]:
-    """Python aborts as it exits if a thread is still blocked on one of `sys`'s own."""
+    """Opens stdin or stdout anew, since Python aborts at exit if a thread is still blocked on one of `sys`'s own
+    streams.
+    """
     return open(descriptor, mode, closefd=False)
 
 

@@ -26,7 +26,11 @@ def say_awaiting(report: Mapping[str, Any]) -> None:
 
 
 def stays_in_its_instance(source: PolicySource, policy: Policy) -> bool:
-    """Only then may an unapproved policy be compared with an engine. To reach another could run its login program."""
+    """Whether the policy keeps its instance and engine.
+
+    Only then may an unapproved policy be compared with the engine, since reaching another engine could run a login
+    program that the policy names.
+    """
     folder = policy.controller["stateDir"]
     if source.registry.read().instances.get(source.path or "") != folder:
         return False

@@ -49,7 +49,7 @@ def using(
 
 @contextmanager
 def own_failures() -> Iterator[None]:
-    """Every other status may be the command's."""
+    """Exits with 125 when sandctl itself fails, since any other status could be the command's."""
     try:
         yield
     except (SandctlError, OSError) as error:

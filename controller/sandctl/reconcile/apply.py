@@ -30,7 +30,7 @@ from sandctl.store.records import Retirement
 from sandctl_policy.identity import SandboxKey
 
 _CRASH_MARGIN = 1.0
-# Callers wait meanwhile. Past this they get the reason, and the launch is tried again.
+# How long a launch waits for a predecessor to free its room. After that, callers get an error and it is retried.
 _ROOM_PATIENCE, _ROOM_POLL = 30.0, 0.1
 
 
@@ -43,7 +43,11 @@ class Applier:
         self._launcher = Launcher(context, turn)
 
     def apply(self, applied: Applied, action: Action, *, awaited: bool) -> None:
-        """It is `awaited` where a caller will use the sandbox. Raises SandboxBusy where work has begun since the plan."""
+        """Carries out the action.
+
+        `awaited` means that a caller is waiting to use the sandbox. Raises SandboxBusy if work has begun since the plan
+        was made.
+        """
         match action:
             case Create():
                 self._serve(action.key, action.blueprint, self._launch(applied, action, awaited=awaited))
@@ -68,18 +72,18 @@ class Applier:
                 furnish(action.folder)
                 self._context.sockets.serve(action.key, action.folder)
             case Purge():
-                # First, since only its claim says which folder is its own.
+                # The sockets go first, because the claim that a purge deletes says which folder they are in.
                 storage.remove_sockets(self._context, applied.policy, action.key)
                 storage.purge(self._context, action.key)
 
     def remove(self, container: Container, deadline: float | None, reason: str) -> bool:
-        """False where running work keeps it."""
+        """Removes the container. Returns False if it has running work and `deadline` has not passed."""
         now = self._context.clock.now()
         with self._context.work.quiet(container) as idle:
             if not idle:
                 if deadline is None or now < deadline:
                     return False
-                # Stored first, so that the work that this ends can say why.
+                # The retirement is stored first, so that the interrupted work can report why it was ended.
                 revoked = self._state.records.retirement(container.id) is None
                 self._state.records.retire(container.id, Retirement(deadline, revoked, reason), now)
             storage.remove_own_sockets(self._context, container)
@@ -89,7 +93,7 @@ class Applier:
         return True
 
     def _serve(self, key: SandboxKey, blueprint: Blueprint, container: Container) -> None:
-        # Its file is made now, since the disk may be full by the time of the first command.
+        # The lease's file is made now, since the disk may be full by the time of the first command.
         (lease := self._state.locks.lease(container.id)).acquire(shared=True, wait=False)
         lease.release()
         self._engine.promote(container)
@@ -104,7 +108,7 @@ class Applier:
         self._state.claims.unshelve(key)
 
     def _launch(self, applied: Applied, action: Create | Recreate, *, awaited: bool = False) -> Container:
-        """Where there is no room beside its predecessors, it breaks before it makes."""
+        """Launches a container. If it can't run beside its predecessors, they are removed first."""
         launch = partial(self._launcher.launch, applied, action.key, action.blueprint, awaited=awaited)
         others = [other for other in action.beside if other.status != "stopped"]
         try:
@@ -199,7 +203,10 @@ class Applier:
 
 
 class NeedsReplacing(EngineError):
-    """The engine refused what a new container would not need: less memory than is in use, or a start that it botched."""
+    """The engine refused to change or start a container, and a new container would avoid the problem.
+
+    For example, a memory limit can't be lowered below what is in use.
+    """
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Tells what a sync does to those who asked for it, whichever process they are in."""
+"""Reports what a sync does to the callers who asked for it, whichever process they are in."""
 
 from collections.abc import Collection
 from contextvars import ContextVar
@@ -10,7 +10,7 @@ audience: ContextVar[Collection[Reporter]] = ContextVar("audience", default=())
 
 
 class Announcer:
-    """Where nobody has asked, it tells this process's own reporter."""
+    """A reporter that passes each message to the audience, or to this process's own reporter if there is none."""
 
     def __init__(self, own: Reporter) -> None:
         self.own = own

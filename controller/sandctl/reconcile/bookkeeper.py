@@ -22,7 +22,7 @@ _FIRST_BACKOFF = 1.0
 
 
 def note_use(context: Context, key: SandboxKey) -> None:
-    """It lifts any hold. Raises where the policy allows no such sandbox."""
+    """Records a use, which lifts any hold. Raises if the policy allows no such sandbox."""
     targets, records, now = (
         context.state.applied.current().targets,
         context.state.records,
@@ -30,7 +30,7 @@ def note_use(context: Context, key: SandboxKey) -> None:
     )
     targets.get(key)
     records.use(key, now, claimed=key not in targets.declared)
-    # It lifts no hold on a browser's sandbox, or that could call off its own stop.
+    # Using a browser must not lift a hold on its sandbox, or the browser could prevent its own stop.
     if key.is_browser:
         records.change(key.owner, last_used=now)
 
@@ -41,9 +41,9 @@ def note_hold(context: Context, found: ObservedSandbox, wish: PutAway) -> None:
     if wish.ending is None:
         if not key.is_spare and (found.containers or not is_declared):
             records.change(key, hold=wish.hold if found.containers else "removed")
-    elif wish.ending.forgets or not key.is_browser:  # which otherwise follows its sandbox
+    elif wish.ending.forgets or not key.is_browser:  # a browser otherwise just follows its sandbox
         records.add(key, claimed=not is_declared)
-        # The time to its storage's expiry starts again: whoever did not ask to purge it expects it kept.
+        # Restart the countdown to the storage's expiry: a user who did not ask for a purge expects it to be kept.
         records.change(
             key, hold=wish.hold, **({"last_used": context.clock.now()} if found.containers else {})
         )
@@ -111,7 +111,7 @@ def note_failure(context: Context, look: Look, action: Action, error: Exception)
 
 
 def forget_if_gone(context: Context, look: Look) -> bool:
-    """Drops all but the storage of a sandbox that has no container, and is no longer wanted."""
+    """Forgets a sandbox that has no container and is no longer wanted. Its storage is kept."""
     state, found, decision = context.state, look.found, look.decision
     key, record = found.key, found.record or Record(found.key)
     if found.containers or not (decision.forget or (found.record is None and decision.blueprint is None)):
@@ -127,7 +127,8 @@ def forget_if_gone(context: Context, look: Look) -> bool:
     try:
         state.claims.shelve(key, Shelved(record.last_wanted or before.since, keep_days))
     except DiskFull:
-        # Without that note its storage never expires, so the record stays unless `down` is waiting.
+        # Storage that was not shelved would never expire, so keep the record unless the sandbox is being removed by
+        # hand.
         if decision.intent.ending is None:
             return False
     if forgotten := state.records.forget(record):

@@ -33,7 +33,10 @@ def quoted(policy: Policy, output: str) -> str:
 def fault_of_own_image(
     context: Context, policy: Policy, container: Container, blueprint: Blueprint
 ) -> str | None:
-    """sandctl's images promise a Python, which its commands run on. An image is tried until it passes."""
+    """Returns a fault if one of sandctl's own images can't run Python, which sandctl needs for commands.
+
+    An image that has passed once is not checked again.
+    """
     spec, rollout = blueprint.target.spec, context.state.rollouts.read().rollouts.get(blueprint.template)
     is_own = OWN_IMAGE.fullmatch(spec.image) and (spec.recipe is None or spec.recipe.parent)
     if not is_own or spec.browser or (rollout and rollout.proven) or container.image_id in context.proven:
@@ -54,7 +57,7 @@ def check(
     blueprint: Blueprint,
     tick: Callable[[float], None],
 ) -> str | None:
-    """What is wrong, if anything. A new container's failure is not stored, since it never serves."""
+    """Returns the check's fault, or None. A new container's failure is not stored, since it never serves."""
     if (wanted := blueprint.spec.check) is None:
         return None
     fault = _run(context, policy, container, blueprint, wanted, "healthCheck.command", tick)

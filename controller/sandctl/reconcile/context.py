@@ -31,24 +31,24 @@ class WallClock:
 
 
 class Abandoned(SandctlError):
-    """What was being launched is no longer wanted, so the sandbox must be looked at again."""
+    """The launch is no longer wanted, so the sandbox must be looked at again."""
 
 
 class Postponed(SandctlError):
-    """The sync can't go on for now. Whoever raises this sees that it gets another turn."""
+    """The sync can't go on for now. The code that raises this must arrange another turn for it."""
 
 
 class Turn(Protocol):
-    """What the queue lends to a sync."""
+    """A sync's handle on the queue that runs it."""
 
     def step_aside(self) -> None:
-        """Before a long wait: lets another key have its place."""
+        """Gives this key's place in the queue to another. Call it before a long wait."""
 
     def check(self) -> None:
-        """During one: raises Postponed where the leader is ending, or the sandbox is to be put away."""
+        """Raises Postponed if the leader is ending or the sandbox is to be put away. Call it during a long wait."""
 
     def wake(self) -> None:
-        """From any thread: gives the key another turn."""
+        """Gives the key another turn. Any thread may call it."""
 
     def has_caller(self) -> bool:
         """Whether somebody is waiting to use the sandbox."""
@@ -68,4 +68,4 @@ class Context:
     closing: threading.Event = field(default_factory=threading.Event)
     steering: threading.Lock = field(default_factory=threading.Lock)
     proven: set[str] = field(default_factory=set)
-    """The blueprints, by subject, and the images, by id, that have been seen to run a command."""
+    """The blueprints' subjects and the image ids that have been seen to run a command."""

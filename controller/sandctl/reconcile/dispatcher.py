@@ -28,7 +28,8 @@ from sandctl_policy.identity import SandboxKey
 _PLACES: dict[Lane, int] = {"upkeep": 4, "use": 6}
 _FIRST_BACKOFF, _LONGEST_BACKOFF = 0.5, 30.0
 _DEADLINE_MARGIN = 0.01
-# Nothing announces the end of another process's work. A lease is cheap to look at; a background process is not.
+# Nothing announces the end of another process's work, so it is polled. Background processes cost more to poll than
+# leases.
 _POLL, _BACKGROUND_POLL = 0.2, 2.0
 _ENDING_PATIENCE = 10.0
 _SLOW_UPKEEP = 2.0
@@ -53,7 +54,10 @@ class _Turn:
 
 
 class Dispatcher:
-    """For one term of a leader, on the core's loop. It syncs only what is asked for, unless it has a `watcher`."""
+    """Runs the queue on the core's loop for one term of a leader.
+
+    Without a `watcher`, it syncs only the keys that callers ask for.
+    """
 
     def __init__(
         self, context: Context, watcher: Callable[[SandboxKey, Wish, Outcome], None] | None = None
@@ -61,7 +65,7 @@ class Dispatcher:
         """`watcher` is told of each sync."""
         self.queue = WorkQueue[SandboxKey, Lane](get_args(Lane), self._places, self._take_turn)
         self.left_out: set[SandboxKey] = set()
-        """Those that the latest plan gave no place under `maxContainers`."""
+        """The keys to which the latest plan gave no place under `maxContainers`."""
         self._context = context
         self._watcher = watcher
         self._loop = asyncio.get_running_loop()
@@ -102,7 +106,7 @@ class Dispatcher:
             return await ticket.answer
         except asyncio.CancelledError:
             self._leave(key, ticket)
-            # Or it would take a place long after its caller has gone.
+            # Otherwise the sandbox would stay in line, and take a place long after its caller has gone.
             if isinstance(wish, Use) and self._room.is_in_line(key) and key not in self._tickets:
                 self._evict(key)
             raise
@@ -121,14 +125,17 @@ class Dispatcher:
         self._enter(key, _Ticket(EVICT, None, lambda _: True))
 
     def _wake(self, key: SandboxKey, lane: Lane) -> None:
-        """In every lane in which someone waits, since an image or a place remembers only a key's last turn."""
+        """Queues the key in every lane where a caller waits, since `Images` and `Room` remember only its last turn."""
         for waiting in dict.fromkeys(
             [lane, *(lane_of(ticket.wish) for ticket in self._tickets.get(key, ()))]
         ):
             self.queue.add(key, waiting)
 
     def look_again(self, key: SandboxKey, delay: float = 0) -> None:
-        """A key that is failing keeps to its backoff, or its own events could make it spin."""
+        """Queues the key unless it is failing.
+
+        A failing key waits out its backoff, or its own events would make it spin.
+        """
         if key not in self._failures:
             self.queue.add(key, "upkeep", delay)
 
@@ -185,7 +192,7 @@ class Dispatcher:
             except (
                 SandctlError,
                 OSError,
-            ):  # as for want of a descriptor; the key must not be dropped for that
+            ):  # such as running out of descriptors, which must not lose the key
                 self.queue.add(key, "upkeep", _FIRST_BACKOFF)
         if not wishes and key not in self._tickets:
             await self._context.core.blocking(self._room.forget, key)
@@ -229,7 +236,7 @@ class Dispatcher:
         last, lane, now = outcome.last, lane_of(wish), self._context.clock.now()
         if isinstance(wish, PutAway):
             self._room.has_left(key, failed=outcome.error is not None)
-            for ticket in self._tickets.get(key, ()):  # they have made way for it
+            for ticket in self._tickets.get(key, ()):  # their turns were postponed for this wish
                 if lane_of(ticket.wish) != lane:
                     self.queue.add(key, lane_of(ticket.wish))
         if (
@@ -280,7 +287,10 @@ class Dispatcher:
             self._chores.add(chore, lane, _POLL)
 
     async def close(self, patience: float) -> None:
-        """Syncs that are under way get `patience`, and then give up at their next safe point. Sandboxes stay as they are."""
+        """Gives running syncs `patience` seconds, then has them give up at their next safe point.
+
+        Sandboxes stay as they are.
+        """
         await self.queue.drain(patience)
         self._ending = True
         self._images.close()

@@ -25,7 +25,7 @@ _GIVE = 'cd "$0" && chown -hR "$1" home workspace; chown -h "$2" home workspace;
 
 
 def bare_spec(image: str) -> ContainerSpec:
-    """The hardened defaults, with nothing of any policy's, and no limit that an engine might lack."""
+    """A spec with the hardened defaults. It has no limits, since an engine might not support them."""
     policy = load_policy({}, {})
     spec = Targets(policy).of_agent(policy.default_agent).spec
     return replace(spec, image=image, workdir="/", tmpfs=(), limits=Limits(0, 0, 0, 0))
@@ -41,7 +41,11 @@ def errand(
     mapped: bool = False,
     tick: Callable[[], None] = lambda: None,
 ) -> Iterator[Container]:
-    """For the holder of the sandbox's lock. It is a pending container, so one that a crash leaves is discarded."""
+    """Yields a started, short-lived container.
+
+    The caller must hold the sandbox's lock. The container stays pending, so the next sync discards one that a crash has
+    left.
+    """
     state, engine = context.state, context.engine
     storage_id = state.storage_id(key)
     marks = labels.labels_for(state.instance, storage_id, key, spec.image, {}, [])
@@ -63,7 +67,7 @@ def errand(
 
 
 def empty_storage(context: Context, key: SandboxKey, storage: str) -> None:
-    """With any image of the policy's that the engine has. With none, nothing is done."""
+    """Empties the storage from a container, using any of the policy's images. Does nothing if the engine has none."""
     targets = context.state.applied.current().targets
     images = (targets.of_agent(agent).spec.image for agent in targets.policy.agents.values())
     if image := next(filter(context.engine.image_id, dict.fromkeys(images)), None):
@@ -71,7 +75,7 @@ def empty_storage(context: Context, key: SandboxKey, storage: str) -> None:
 
 
 def give_storage(context: Context, key: SandboxKey, image: str, storage: str, user: str, caller: str) -> None:
-    """`user` and `caller` are as a container knows them."""
+    """Gives the storage's files to `user`. Both `user` and `caller` are ids as a container sees them."""
     _in_folder(context, key, image, storage, _GIVE, user, caller)
 
 
@@ -98,7 +102,7 @@ def _in_folder(
 def _as_root(
     context: Context, key: SandboxKey, image: str, mounts: Sequence[Mount], script: str, *arguments: str
 ) -> bool:
-    """It sees no other folder, so a link that the sandbox made leads nowhere."""
+    """Runs the script as root in a container that has only `mounts`, so a link that the sandbox made leads nowhere."""
     with errand(context, key, replace(bare_spec(image), user="0:0", cap_drop=()), mounts) as container:
         argv = ["/bin/sh", "-c", script, STORAGE, *arguments]
         return capture(context.engine, container.id, argv, _PATIENCE).exit_code == 0

@@ -28,13 +28,16 @@ from sandctl_policy.spec import SOCKETS, ContainerSpec, Mount
 def prepare(
     context: Context, policy: Policy, key: SandboxKey, blueprint: Blueprint
 ) -> tuple[list[Mount], list[Folder]]:
-    """Where the engine keeps the storage, its mounts are folders of the sandbox's volume."""
+    """Returns a new container's mounts, and the host folders to record in its labels.
+
+    If the engine keeps the storage, the mounts name folders of the sandbox's volume.
+    """
     state, spec = context.state, blueprint.spec
     lent = (loan := spec.loan) and loan.path
     if loan and (taken := state.claims.find(key)):
         finish_move(taken.storage)
     check_sources(context, policy, blueprint)
-    if key.is_spare:  # what an earlier one's set-up left was made under another policy
+    if key.is_spare:  # an earlier spare may have left files that were set up under another policy
         remove_sockets(context, policy, key)
         purge(context, key)
     claim, own = provide(context, policy, key, blueprint)

@@ -1,4 +1,4 @@
-"""A chat's key holds its user's id. Once the chat is purged, that is taken out of all that sandctl has written."""
+"""Removes a purged chat's key, which holds its user's id, from everything that sandctl has written."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -31,7 +31,10 @@ def unname(state: State, key: SandboxKey) -> None:
 
 
 def erase(context: Context, purged: Iterable[SandboxKey]) -> None:
-    """Also from the ledger's free pages and its log. That rewrites the file, so it is done once for all of them."""
+    """Removes the chats' keys, even from the ledger's free pages and its log.
+
+    That rewrites the file, so it is done once for all the chats.
+    """
     state = context.state
     chats = [key for key in purged if key.parts.user and not state.claims.exists(key)]
     try:
@@ -40,5 +43,5 @@ def erase(context: Context, purged: Iterable[SandboxKey]) -> None:
             unname(state, key)
         if chats:
             state.database.compact()
-    except StateError as error:  # on a full disk, which a purge must still be able to clear
+    except StateError as error:  # the disk may be full, and a purge must still be able to clear it
         context.reporter.warning("the ledger may still hold the user's id", error=describe(error))

@@ -22,7 +22,7 @@ def grant(state: State, key: SandboxKey, name: str, target: Target, container: C
 
 
 def by_socket_name(containers: tuple[ObservedContainer, ...]) -> dict[str, list[ContainerId]]:
-    """Only the first release's containers share a folder."""
+    """Groups the containers by socket folder. Only those that sandctl's first release made can share one."""
     found: dict[str, list[ContainerId]] = {}
     for seen in containers:
         if folder := labels.socket_folder(seen.container.labels):
@@ -31,9 +31,12 @@ def by_socket_name(containers: tuple[ObservedContainer, ...]) -> dict[str, list[
 
 
 def follow(state: State, look: Look) -> None:
-    """A grant that can't be written stays as it was, which gives a revoked container nothing new."""
+    """Updates the containers' grants.
+
+    One that can't be written stays as it was, so a revoked container gains nothing.
+    """
     key, record, blueprint = look.found.key, look.found.record, look.decision.blueprint
-    # A look that an edit has overtaken can't tell what is revoked.
+    # If the policy has changed since the look, the look can't tell what is revoked.
     if blueprint is None or look.applied.revision != state.applied.current().revision:
         return
     for name, containers in by_socket_name(look.found.containers).items():

@@ -38,7 +38,10 @@ class Images:
         self._closed = False
 
     def obtain(self, key: SandboxKey, blueprint: Blueprint, turn: Turn) -> NoReturn:
-        """Sandboxes that need one image are postponed for one attempt, and then share its failure."""
+        """Postpones the sync while the image is fetched or built.
+
+        Sandboxes that need the same image share one attempt, and its failure.
+        """
         name = blueprint.spec.image
         with self._lock:
             if failure := self._failures.pop((key, name), None):
@@ -66,7 +69,7 @@ class Images:
             turn.wake()
 
     def get(self, blueprint: Blueprint) -> None:
-        """On this thread."""
+        """Fetches or builds the image on the calling thread, if the engine lacks it."""
         if not self._context.engine.image_id(name := blueprint.spec.image):
             self._build(blueprint) if blueprint.is_built else self._fetch(name, blueprint.spec.platform)
         if not self._context.engine.image_id(name):

@@ -47,9 +47,9 @@ class Launcher:
         awaited: bool = False,
         crowded: bool = False,
     ) -> Container:
-        """A pending container. Where this fails, none is left.
+        """Returns a pending container. If the launch fails, no container is left.
 
-        Where it is `crowded` by a predecessor, a lack of room raises NoRoom at once.
+        `crowded` means that a predecessor is running. A lack of room then raises NoRoom at once.
         """
         state, spec = self._context.state, blueprint.spec
         watch = FileWatch(self._context, spec)
@@ -73,7 +73,7 @@ class Launcher:
         with probe.naming_unshared(mounts):
             container = self._engine.create(request)
         try:
-            # Or an image that was tagged an instant ago would slip past the canaries.
+            # Without this check, an image that was tagged an instant ago would bypass the canaries.
             if self._engine.capabilities().holds_images and (
                 container.image_id != blueprint.image_id != self._engine.image_id(sized.image)
             ):
@@ -156,7 +156,7 @@ class Launcher:
     def _require_alive(
         self, policy: Policy, container: Container, blueprint: Blueprint, mounts: list[Mount]
     ) -> None:
-        # The engine reports an exit late, so a command is tried, but only once for a fleet of one spec.
+        # The engine reports an exit late, so a command is run as a test. That is done once for each blueprint.
         if blueprint.subject not in self._context.proven:
             try:
                 probed = probe.probe(self._engine, container.id, mounts)

@@ -1,4 +1,4 @@
-"""Holds running sandboxes to their `disk`. The watcher has one, and with none, so has each process that uses them.
+"""Enforces running sandboxes' `disk` limits. The watcher does this, or else each process that uses the sandboxes.
 
 Counting a tree is slow, and asking how full its disk is costs nothing. So a sandbox is counted once its disk has lost
 as much room as the sandbox had left, and otherwise only now and then.
@@ -21,7 +21,8 @@ from sandctl_policy.identity import SandboxKey
 from sandctl_policy.units import format_size
 
 _TICK, _HURRIED_TICK = 0.2, 0.05
-# How often it is counted with no sign of need, and where there can be no sign, since its disk is the engine's.
+# Seconds between counts: ordinarily, and for a busy sandbox whose free space can't be seen because the engine has its
+# disk.
 _ROUTINE, _WHILE_BUSY = 10.0, 0.5
 _ROUTINE_REST = 20
 _AT_ONCE = 3
@@ -32,7 +33,10 @@ _STRIKES_FOR_ALL_WORK, _STRIKES_FOR_CONTAINER, _STRIKES_LAST = 3, 4, 60.0
 
 @dataclass
 class _Gauge:
-    """`taken` is the room that its disk has lost since it was last counted, which `took` so many seconds."""
+    """One sandbox's readings.
+
+    `taken` is the room that its disk has lost since the last count, and `took` is how many seconds that count took.
+    """
 
     containers: dict[ContainerId, Callable[[], bool]] = field(default_factory=dict)
     folder: str | None = None
@@ -46,7 +50,7 @@ class _Gauge:
 
 
 class Meter:
-    """It lives on the core's loop. `tend` has a sandbox synced."""
+    """Runs on the core's loop. It calls `tend` to have a sandbox synced."""
 
     def __init__(self, context: Context, tend: Callable[[SandboxKey], None]) -> None:
         self._context = context
@@ -79,7 +83,7 @@ class Meter:
             await asyncio.sleep(_HURRIED_TICK if is_hurried else _TICK)
 
     def _look(self, key: SandboxKey, gauge: _Gauge) -> bool:
-        """Whether its disk is filling."""
+        """Starts a count if one is due. Returns whether the sandbox's disk is filling."""
         from sandctl.reconcile.contents import disk
 
         gauge.containers = {one: is_wanted for one, is_wanted in gauge.containers.items() if is_wanted()}
@@ -116,7 +120,7 @@ class Meter:
             self._tend(key)
 
     def _count(self, key: SandboxKey, gauge: _Gauge, limit: int) -> bool:
-        """Whether its containers are to be replaced."""
+        """Counts the sandbox's files. Returns whether its containers must be replaced."""
         from sandctl.reconcile.contents import disk
 
         context, containers, began = self._context, list(gauge.containers), time.monotonic()
@@ -130,7 +134,7 @@ class Meter:
                 context.reporter.warning("its files can't be counted, so disk is not enforced", sandbox=key)
             return False
         gauge.is_due, gauge.used = gauge.used <= limit < note.used, note.used
-        # Being over ends nothing: what took it there may have finished, and what runs now may be making room.
+        # Only growth past the limit ends work. The writer may have finished, and what runs now may be making room.
         if note.least is None or note.used <= note.least + SLACK:
             return False
         gauge.is_due = True
@@ -142,7 +146,7 @@ class Meter:
         context, now = self._context, self._context.clock.now()
         reason = f"its files went on growing past disk ({format_size(limit)})"
         strikes = 1 + note.strikes * (time.time() < note.ended_at + _STRIKES_LAST)
-        # First, so that the work can say why.
+        # The note is written first, so that the interrupted work can report why it was ended.
         self._state.notes.write(key, DiskNote(note.used, time.time(), strikes % _STRIKES_FOR_CONTAINER))
         for container_id in containers:
             if strikes == _STRIKES_FOR_CONTAINER:

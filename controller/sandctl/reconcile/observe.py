@@ -1,4 +1,4 @@
-"""Reads what exists. It writes nothing, and a read that fails raises: unknown is not absent."""
+"""Reads what exists, and writes nothing. A failed read raises, so that unknown is never mistaken for absent."""
 
 import os
 from collections import defaultdict
@@ -60,7 +60,7 @@ class Observer:
         )
 
     def active(self, targets: Targets, also: Iterable[SandboxKey] = ()) -> ObservedState:
-        """All that is declared or running, which decides who has a place. It reads nothing of the rest."""
+        """Observes the sandboxes that are declared or running, which is enough to decide which get a place."""
         running = self._listing(stopped=False)
         spares = (record.key for record in self._state.records.starting_with("spare:"))
         keys = self._with_implied(targets, [*targets.declared, *also, *spares, *running])
@@ -71,7 +71,7 @@ class Observer:
         return self._with_images(targets, sandboxes, targets.policy.agents.values(), {})
 
     def some(self, targets: Targets, keys: Collection[SandboxKey]) -> ObservedState:
-        """With each browser, its sandbox."""
+        """Observes these sandboxes. For a browser's key, it also observes the browser's sandbox."""
         wanted = list(dict.fromkeys([*keys, *(key.owner for key in keys)]))
         sandboxes = self._sandboxes(wanted, self._listing_of(wanted), self._state.records.get)
         agents = {a.id: a for key in keys if not targets.refusal(key) for a in targets.get(key).agents}
@@ -80,7 +80,7 @@ class Observer:
         return self._with_images(targets, sandboxes, agents.values(), shelved)
 
     def for_target(self, targets: Targets, target: Target) -> ObservedState:
-        """No sandbox, but all that its blueprint needs."""
+        """Observes only what the target's blueprint needs, and no sandbox."""
         return self._with_images(targets, {}, (), {}, [target])
 
     def _listing(self, *, stopped: bool = True, storage_id: StorageId | None = None) -> _Listing:
@@ -119,13 +119,16 @@ class Observer:
             return self._sandbox(key, listing.get(key, []), record_of(key))
 
         found, with_containers = {}, [key for key in keys if listing.get(key)]
-        if len(with_containers) > _A_FEW:  # each is mostly a wait for the engine
+        if len(with_containers) > _A_FEW:  # reading one is mostly waiting for the engine
             with ThreadPoolExecutor(_AT_ONCE, "sandctl-inspect") as pool:
                 found = dict(zip(with_containers, pool.map(read, with_containers), strict=True))
         return {key: found.get(key) or read(key) for key in keys}
 
     def new_spares(self, targets: Targets, keys: list[SandboxKey]) -> Iterator[SandboxKey]:
-        """Numbered, not random, so that two plans mean the same ones."""
+        """Yields keys for the spares that the pools lack.
+
+        They are numbered in order, so that two plans name the same ones.
+        """
         state = self._state
 
         def unspent(key: SandboxKey) -> bool:
@@ -218,7 +221,7 @@ class Observer:
         self, key: SandboxKey, containers: list[Container], record: Record | None
     ) -> ObservedSandbox:
         current, pending, old = None, [], []
-        # Newest first: were two ever current, the other is a predecessor.
+        # Newest first, so that if two are ever current, the older counts as a predecessor.
         for container in sorted(containers, key=lambda c: -c.created_at):
             retirement = self._state.records.retirement(container.id)
             if container.phase == "pending":
@@ -228,7 +231,8 @@ class Observer:
             else:
                 with suppress(ContainerGone):
                     details = self._engine.inspect(container.id)
-                    # An event can come before the listing shows what it tells of.
+                    # An event can arrive before the listing shows the change, so the status is taken from the
+                    # inspection.
                     container = replace(container, status=details.status, reason=details.reason)
                     current = ObservedContainer(
                         container, details, self._busy(container), retirement, _lost(container, key)
@@ -274,7 +278,7 @@ class Observer:
 def _lost(container: Container, key: SandboxKey) -> tuple[str, ...]:
     lost = []
     for folder in labels.folders_of(container.labels):
-        # A scope that took a spare has OpenClaw's folder only once a link stands in the place of the spare's.
+        # A scope that took a spare sees OpenClaw's folder only once the spare's workspace has been replaced by a link.
         if (
             key.is_scope
             and folder.own
@@ -287,7 +291,7 @@ def _lost(container: Container, key: SandboxKey) -> tuple[str, ...]:
             if os.stat(folder.path).st_ino != folder.inode:
                 lost.append(folder.target)
         except FileNotFoundError:
-            # One of the user's may be about to come back, as in `rm -rf app; git clone`.
+            # A folder of the user's may be about to come back, as in `rm -rf app; git clone`.
             lost += [folder.target] if folder.own else []
         except OSError:
             continue
@@ -295,7 +299,7 @@ def _lost(container: Container, key: SandboxKey) -> tuple[str, ...]:
 
 
 def _owner(folder: str) -> str:
-    """OpenClaw's files are its own user's, even where that is root, and it runs a sandbox as that user."""
+    """The user that OpenClaw runs as, even if that is root. OpenClaw runs its sandboxes as the same user."""
     with suppress(OSError):
         if os.geteuid() == 0:
             return f"{(found := os.stat(folder)).st_uid}:{found.st_gid}"
@@ -303,7 +307,7 @@ def _owner(folder: str) -> str:
 
 
 def _default_user(writable_workspace: str | None) -> str:
-    """Whoever can use the sandbox's files from the host, short of root."""
+    """A user other than root, chosen so that the sandbox's files can be used from the host."""
     if os.geteuid() != 0:
         return f"{os.geteuid()}:{os.getegid()}"
     with suppress(OSError):

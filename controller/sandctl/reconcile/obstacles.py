@@ -1,4 +1,4 @@
-"""Names the hardening that a failed setup command ran into: all of it, so that one edit is enough."""
+"""Names every hardening setting that a failed setup command ran into, so that one edit is enough."""
 
 import re
 
@@ -12,7 +12,7 @@ _DOWNLOADS = re.compile(
     r"\b(pip3?|npm|yarn|pnpm|uv|cargo|go|gem)\s.*\b(install|add|ci|sync|get)\b|\b(curl|wget|git clone)\s"
 )
 _NO_NETWORK = re.compile(r"resolv|unreachable|bad address|EAI_AGAIN|ENOTFOUND", re.IGNORECASE)
-# As a shell tells of a SIGKILL, which in a new container can hardly be for anything but memory.
+# This is how a shell reports SIGKILL. In a new container, the cause is nearly always a lack of memory.
 _KILLED = re.compile(r"^Killed$|\d Killed  ", re.MULTILINE)
 _AMOUNTS = ("docker.memory", "docker.pidsLimit", "docker.ulimits", "docker.tmpfs")
 

@@ -1,4 +1,4 @@
-"""One pass, asked for by hand: it ignores backoff and grace, and sees every revocation through."""
+"""One reconcile that was asked for by hand. It ignores backoff and grace, and waits until every revocation is done."""
 
 import asyncio
 from collections import Counter
@@ -66,12 +66,12 @@ class OneShot:
             if outcome.error and any(
                 one.stage == "open" for one in context.state.rollouts.read().under_way.values()
             ):
-                await self._survey()  # which may halt the rest
+                await self._survey()  # this failure may halt the rollout for the other sandboxes
             return key, outcome
 
         unsettled = (key for key, decision in first.decisions.items() if not decision.is_settled)
         outcomes = dict(await asyncio.gather(*map(converge, unsettled)))
-        # A place may have come free, since what was to be stopped now is.
+        # Try these again, since the sandboxes that were just stopped may have freed a place.
         crowded_out = [
             key for key, outcome in outcomes.items() if isinstance(outcome.error, TooManySandboxes)
         ]
@@ -90,7 +90,10 @@ class OneShot:
         return await self._surveys.result(None, partial(context.core.blocking, survey))
 
     async def _see_rollouts_through(self, outcomes: dict[SandboxKey, Outcome]) -> list[str]:
-        """Stays through the canaries' trial, and adds to `outcomes` what follows it. Gives the reasons for any halts."""
+        """Waits out the canaries' trial, and adds the syncs that follow to `outcomes`.
+
+        Returns the reasons for any halts.
+        """
         context, turns = self._context, Counter[SandboxKey]()
         while context.state.rollouts.read().under_way:
             survey, now = await self._survey(), context.clock.now()
@@ -131,7 +134,7 @@ class OneShot:
         ]
 
     async def converge(self, decision: Decision, wish: Converge, *, stays: bool = True) -> Outcome:
-        """Carries the decision out. If it `stays`, that is until whatever must go has gone."""
+        """Carries out the decision. With `stays`, it also waits until the containers that must go have gone."""
         key, upkeep, outcomes = decision.key, replace(wish, launches=False, renewal=None), list[Outcome]()
 
         def is_over(outcome: Outcome) -> bool:
@@ -162,7 +165,7 @@ class OneShot:
 
 
 def _is_to_launch(decision: Decision, so_far: Outcome | None, now: float) -> bool:
-    """A sandbox that has failed is left to its backoff, unless it is now to have its fallback."""
+    """Whether to launch now. A sandbox that has failed waits out its backoff, unless the launch is of its fallback."""
     is_fallback = bool(decision.blueprint and decision.blueprint.stands_in_for)
     is_due = any(action.brings_up and action.due <= now for action in decision.actions)
     return is_due and (is_fallback or not (so_far and so_far.error))
@@ -194,7 +197,7 @@ def _as_carried_out(action: Action, outcome: Outcome) -> dict[str, Any]:
     is_done = any(
         type(done) is type(action) and done.is_fallback == action.is_fallback for done in outcome.done
     )
-    # Canaries may have gone first, and so have let it go ahead.
+    # The first plan may have held this action back until the canaries passed, so look at the latest one.
     held = next((one for one in (left.actions if left else ()) if one.brings_up and one.due == NEVER), None)
     if held and not (outcome.error or is_done) and (action.brings_up or isinstance(action, BuildImage)):
         return action.to_json() | {"outcome": "waiting"}

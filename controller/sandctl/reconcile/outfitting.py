@@ -24,7 +24,10 @@ _CERTIFICATE = re.compile(rb"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----EN
 
 
 async def outfit(context: Context, container: Container, target: Target, *, afresh: bool = False) -> Loopback:
-    """For a running container. With `afresh`, it looks again at which authorities that trusts."""
+    """Prepares a running container to use its credentials.
+
+    With `afresh`, it reads again which certificate authorities the container trusts.
+    """
     loopback, folder = Loopback.of(target), labels.socket_folder(container.labels)
     if not target.credentials or folder is None:
         return loopback
@@ -39,7 +42,7 @@ async def outfit(context: Context, container: Container, target: Target, *, afre
 
 
 def command_env(context: Context, container: Container, target: Target) -> dict[str, str]:
-    """As `outfit`, from any thread but the loop's."""
+    """Returns the variables that `outfit` gives. Call it from any thread but the loop's."""
     return (
         context.core.run(outfit(context, container, target)) if target.credentials else Loopback.of(target)
     ).env
@@ -69,7 +72,10 @@ async def _add_authority(context: Context, container: Container, folder: str, af
 
 
 async def _trusted_so_far(transport: Transport) -> bytes:
-    """The variables replace a program's authorities, so the image's own and those that it names go in too."""
+    """The certificates that the container already trusts.
+
+    They go in our bundle too, since the variables make programs use only that.
+    """
     running, said = (
         await transport.run(Command(["sh", "-c", _TRUSTED_SO_FAR], "/", expendable=False)),
         bytearray(),

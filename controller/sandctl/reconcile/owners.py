@@ -15,13 +15,13 @@ _OPEN_TO_ALL = 0o777
 
 
 def ids_of(spec: ContainerSpec) -> tuple[int, int] | None:
-    """None for a user by name, whom only the image knows."""
+    """The spec's user and group ids. None if the user is given by name, which only the image can resolve."""
     user, _, group = (spec.user or "").partition(":")
     return (int(user), int(group) if group.isdigit() else -1) if user.isdigit() else None
 
 
 def hand_over(context: Context, key: SandboxKey, blueprint: Blueprint, folders: list[str]) -> None:
-    """The files in a sandbox's private folders follow its user, or a change of user would lock it out of them."""
+    """Gives the private folders' files to the sandbox's user, so that a change of user does not lock it out of them."""
     spec, mapped_caller = blueprint.spec, context.engine.capabilities().user
     ids = None if mapped_caller else ids_of(spec)
     if ids and os.geteuid() == 0:
@@ -60,13 +60,14 @@ def _chown(folder: str, ids: tuple[int, int]) -> None:
 
 
 def unwritable_workspace(blueprint: Blueprint, capabilities: Capabilities) -> str | None:
-    """The fix, where its user can't write an `rw` workspace."""
+    """Returns the fix to suggest if the sandbox's user can't write an `rw` workspace."""
     spec = blueprint.spec
     if blueprint.is_callers or spec.workspace_access != "rw" or not os.path.isdir(spec.workspace or ""):
         return None
     found = os.stat(spec.workspace or "")
     if capabilities.user:
-        # One that is not the caller's may have been given to that user, whose id on the host is the engine's secret.
+        # A folder that is not the caller's may belong to the sandbox's user, whose id on the host only the engine
+        # knows.
         if found.st_uid != os.geteuid() or found.st_mode & stat.S_IWOTH:
             return None
         return (

@@ -16,7 +16,7 @@ _LOOK_TIME = 0.25
 
 
 def claim_spare(context: Context, key: SandboxKey) -> Look | None:
-    """For the key's sync. None where it can have no spare, or none is ready."""
+    """Called from the key's sync. Returns None if the key may not have a spare, or none is ready."""
     state = context.state
     agent = state.applied.current().targets.pool_for(key)
     if agent is None or not state.claims.is_untouched(key):
@@ -33,7 +33,7 @@ def _claim(context: Context, spare: SandboxKey, key: SandboxKey, wait: float) ->
     if not lock.acquire_within(wait):
         return None
     try:
-        # Afresh: the policy or the image may have changed since it was made.
+        # Look again, since the policy or the image may have changed since the spare was made.
         look, now = look_at(context, spare, Intent(), in_sync=True), context.clock.now()
         container, blueprint = fit_to_give_out(look.found, look.decision), look.decision.blueprint
         if not (container and blueprint and look.applied.targets.pool_for(key)):
@@ -59,5 +59,9 @@ def _claim(context: Context, spare: SandboxKey, key: SandboxKey, wait: float) ->
 
 
 def _fits(context: Context, spare: ContainerSpec, scope: ContainerSpec) -> bool:
-    """An engine in a virtual machine shares folders by their paths, so there a mount does not follow a rename."""
+    """Whether the spare can serve the scope.
+
+    It can't on an engine in a virtual machine, which shares folders by their paths, so that a mount does not follow a
+    rename.
+    """
     return spare.fields("") == scope.fields("") and context.engine.capabilities().shares_kernel

@@ -32,7 +32,7 @@ _SCRIPT = (
 
 @contextmanager
 def naming_unshared(mounts: Sequence[Mount]) -> Iterator[None]:
-    """Explains an engine's complaint about a source that is there."""
+    """Adds advice to an engine's complaint about a mount's source that does exist here."""
     try:
         yield
     except EngineError as error:
@@ -42,7 +42,7 @@ def naming_unshared(mounts: Sequence[Mount]) -> Iterator[None]:
 
 
 def probe(engine: Engine, container_id: ContainerId, mounts: Sequence[Mount]) -> Captured:
-    """Raises SandboxFailed where a mounted folder is not ours."""
+    """Raises SandboxFailed if the container sees other files in a mounted folder than we do."""
     with ExitStack() as stack:
         expected = [(mount, name) for mount in mounts for name in _evidence(mount, stack)]
         paths = [posixpath.join(mount.target, name) for mount, name in expected]

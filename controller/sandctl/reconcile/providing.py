@@ -34,7 +34,10 @@ def own_mounts(spec: ContainerSpec) -> list[Mount]:
 def provide(
     context: Context, policy: Policy, key: SandboxKey, blueprint: Blueprint, *, to_fill: bool = False
 ) -> tuple[Claim, list[Mount]]:
-    """For the holder of the sandbox's lock. New storage that the caller is `to_fill` gets no seed."""
+    """Makes the storage if need be.
+
+    The caller must hold the sandbox's lock. With `to_fill`, the caller will copy files in, so new storage gets no seed.
+    """
     state, engine, spec = context.state, context.engine, blueprint.spec
     state.claims.settle(place_of(engine))
     had_claim, root = state.claims.exists(key), blueprint.target.storage_root
@@ -65,7 +68,10 @@ def _wants_volume(context: Context, policy: Policy, root: str) -> bool:
 
 
 def _give_volumes(context: Context, claim: Claim, blueprint: Blueprint) -> Claim:
-    """An engine makes them as root. Their files follow the sandbox's user, or a change of user would lock it out."""
+    """Gives the volumes, which an engine makes as root, to the sandbox's user.
+
+    It does so again when that user changes.
+    """
     owner = context.engine.capabilities().user if blueprint.mapped else blueprint.spec.user
     assert owner is not None
     if (given := replace(claim, engine=context.engine.address, owner=owner)) == claim:

@@ -35,11 +35,15 @@ class WorkQueue(Generic[K, L]):
         return any(self._ready[lane] for lane in lanes)
 
     def in_turn(self, key: K) -> bool:
-        """It may be asked from any thread."""
+        """Any thread may call this."""
         return key in self._in_turn
 
     def add(self, key: K, lane: L, delay: float = 0, *, postpone: bool = False) -> None:
-        """Of two delays the shorter wins, unless `postpone`. A key that is in a turn gets one more."""
+        """Queues the key.
+
+        If it is in a turn now, it gets another afterwards. If it is already delayed, the earlier time wins, unless
+        `postpone` is set.
+        """
         entry, due = (key, lane), self._loop.time() + delay
         if earlier := self._delayed.get(entry):
             if earlier.when() <= due and delay and not postpone:
@@ -57,7 +61,10 @@ class WorkQueue(Generic[K, L]):
         return (key, lane) in self._delayed
 
     def step_aside(self, key: K) -> None:
-        """For a turn that is about to wait on something slow. It goes on, and another gets its place."""
+        """Gives the key's place to another key while its turn goes on.
+
+        This is for a turn that is about to wait a long time.
+        """
         self._placed.pop(key, None)
         self._fill()
 

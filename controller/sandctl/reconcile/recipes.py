@@ -37,7 +37,10 @@ def arguments_of(name: str) -> set[str]:
 
 
 def build_recipe(engine: Engine, reporter: Reporter, name: str, tag: str, how: Build = PLAIN_BUILD) -> None:
-    """Its parents first, where they are missing. One that exists is left alone, since sandboxes follow it."""
+    """Builds the recipe, after any parent that is missing.
+
+    A parent that exists is not rebuilt, since that would recreate the sandboxes that use it.
+    """
     parent_tag = None
     if parent := _parent_of(name):
         if how.platform or how.pull or arguments_of(parent) & set(how.arguments):
@@ -94,7 +97,7 @@ def _context(name: str, parent_tag: str | None) -> Iterator[Path]:
 
 
 def _add_installation(folder: Path) -> None:
-    """This very one, since a package of this name on an index could be anyone's."""
+    """Copies this installation of sandctl into the build, since a package of that name on an index could be anyone's."""
     from importlib.metadata import distribution
 
     installed = distribution("sandctl")

@@ -46,7 +46,7 @@ class Requests:
         self._last: Look | None = None
 
     async def use(self, key: SandboxKey, wish: Use, *, watching: bool) -> Serving:
-        """With no watcher, a use is what records a revision, and moves a rollout on."""
+        """Brings the sandbox up. With no watcher, this also records the revision and advances any rollout."""
         if watching:
             return await self._use(key, wish)
         applied = self._context.state.applied.current()
@@ -86,7 +86,10 @@ class Requests:
         raise SandboxFailed(f"{key} does not stay up; see `sandctl status`")
 
     async def put_away(self, key: SandboxKey, *, removes: bool, now: bool, purge: bool) -> bool:
-        """With its browser. False where running work keeps either up, until that ends."""
+        """Stops or removes the sandbox and its browser.
+
+        Returns False if either stays up until its running work ends.
+        """
         hold: Hold = "removed" if removes else "stopped"
         wish = PutAway(hold, Ending(f"{hold} by hand", removes, 0 if now else None, purge))
         is_done = True
@@ -131,7 +134,7 @@ class Requests:
                 state = self._context.state
                 state.tool_allowlists.keep_only(claim.key for claim in state.claims.all())
                 erase(self._context, [*keys, *state.events.chats()])
-            with suppress(StateError):  # on a full disk, which `down` must still clear
+            with suppress(StateError):  # the disk may be full, and `down` must still be able to clear it
                 forget_history(self._context, purge=purge)
             self._context.engine.release(self._context.state.instance.id)
         finally:

@@ -15,7 +15,10 @@ _MOST_NAMED = 4
 
 
 def moved_images(before: Images, after: Images) -> list[str]:
-    """One that is missing on either side has not moved: it is still to be fetched, or was only untagged."""
+    """The names that now point to another image.
+
+    A name that is missing before or after does not count, since it is still to be fetched or was only untagged.
+    """
     return [name for name, found in after.items() if found and before.get(name) not in (None, found)]
 
 
@@ -38,7 +41,7 @@ def with_revision(context: Context, book: Book, applied: Applied, images: Images
 
 
 def _change(context: Context, before: Revision, applied: Applied, images: Images) -> str:
-    """It names keys, and never their values."""
+    """Describes what changed since `before`. It names keys, and never their values."""
     if applied.undo:
         return f"undo to revision {applied.undo.to}"
     parts = [
@@ -71,13 +74,14 @@ def trimmed(book: Book, most: int) -> Book:
 
 
 def keep_images(context: Context, book: Book) -> Book:
-    """A name of its own keeps an image from `docker image prune`. Those that no revision needs are taken away."""
+    """Tags the images that revisions need, so that `docker image prune` keeps them, and removes tags that none needs."""
     engine, instance_id, wanted = context.engine, context.state.instance.id, dict[str, str | None]()
     for revision in book.revisions if engine.capabilities().holds_images else ():
         for name, found in revision.images.items():
             if name.startswith(built_prefix(instance_id)):
                 wanted[name] = None
-            # One that is named by its id may have no other name, and would then go with ours.
+            # An image that the policy names by id is not tagged. It may have no other tag, and removing ours would
+            # delete it.
             elif found and not found.removeprefix("sha256:").startswith(name.removeprefix("sha256:")):
                 wanted[kept_name(instance_id, found)] = found
     for name, found in wanted.items():
@@ -98,7 +102,10 @@ def keep_images(context: Context, book: Book) -> Book:
 
 
 def forget_history(context: Context, *, purge: bool) -> None:
-    """For `down`. An undo that holds still needs its images."""
+    """Forgets the revisions, for `down`.
+
+    Without `purge`, they are kept while an undo is in force, since it needs their images.
+    """
     state = context.state
     with context.steering, state.locks.policy():
         book, applied = state.rollouts.read(), state.applied.current()

@@ -1,4 +1,4 @@
-"""Holds `maxContainers`: keeps the line of sandboxes that wait for a place, and does as `planning.room` says."""
+"""Enforces `maxContainers`. It keeps the line of sandboxes that wait for a place, and does as `planning.room` says."""
 
 import threading
 import time
@@ -15,11 +15,11 @@ from sandctl.store.records import Record
 from sandctl_policy.errors import SandctlError
 from sandctl_policy.identity import SandboxKey
 
-# A caller that was given a sandbox has this long to begin, before that counts as idle.
+# A caller that was given a sandbox has this long to start using it before the sandbox counts as idle.
 _KEPT_FOR_ITS_CALLER = 2.0
-# So that one that can't be stopped does not hold up the line.
+# A sandbox that could not be stopped is passed over for this long, so that it does not hold up the line.
 _PASSED_OVER_FOR = 5.0
-# A lease is also held for an instant by a caller that only looks, so one sight of a full house refuses nobody.
+# A caller that only looks also holds a lease for an instant, so every place must stay busy this long before a refusal.
 _FULL_FOR = 0.15
 
 
@@ -48,12 +48,12 @@ class Room:
     @contextmanager
     def place(self, key: SandboxKey, turn: Turn, *, use: bool) -> Iterator[None]:
         """Counts the sandbox as running for the length of the block. Raises Postponed or TooManySandboxes."""
-        if not key.is_browser:  # it comes with its sandbox's place
+        if not key.is_browser:  # a browser shares its sandbox's place
             self._take(key, turn, use)
         try:
             yield
         finally:
-            # Not between a listing and its use, where the sandbox would be counted in neither.
+            # The lock keeps this from falling between a listing and its use, which would leave the sandbox uncounted.
             with self._lock:
                 self._admitted.discard(key)
 
@@ -86,7 +86,7 @@ class Room:
         return key in self._line
 
     def forget(self, key: SandboxKey) -> None:
-        """For one that no longer asks for a place."""
+        """Takes out a sandbox that no longer asks for a place."""
         if key in self._line or key in self._admitted or key in self._refused:
             with self._lock:
                 self._line.pop(key, None)
@@ -95,12 +95,12 @@ class Room:
                 self._full_since.pop(key, None)
 
     def arrange(self) -> None:
-        """Whenever a place may have come free."""
+        """Gives out places. Call it whenever one may have come free."""
         with self._lock:
             try:
                 if self._line:
                     self._arrange(asking=None)
-            except (SandctlError, OSError):  # each finds that out for itself
+            except (SandctlError, OSError):  # each waiting sync will meet the error itself, and report it
                 for _, turn in self._line.values():
                     turn.wake()
 
@@ -109,7 +109,7 @@ class Room:
         return int(self._state.applied.current().policy.controller["maxContainers"])
 
     def _arrange(self, asking: SandboxKey | None) -> None:
-        # Whatever runs has a record, so a short ledger needs no listing.
+        # Every running sandbox has a record, so with few enough records there is no need to ask the engine.
         seating = self._seating() if self._state.records.number_over(self._most) else Seating([*self._line])
         now, uses = time.monotonic(), [key for key in seating.refuse if self._line[key][0].use]
         self._full_since = {key: self._full_since.get(key, now) for key in uses}

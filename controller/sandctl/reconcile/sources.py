@@ -25,7 +25,10 @@ class UnderWritableMount(SandboxFailed):
 
 
 def check_sources(context: Context, policy: Policy, blueprint: Blueprint) -> None:
-    """Make a `FileWatch` first, which answers for single files and for what OpenClaw lends."""
+    """Raises if a mount's source is unsafe.
+
+    Make a `FileWatch` first, which covers single files and the folders that OpenClaw lends.
+    """
     wanted = list(host_mounts(blueprint.target))
     if not wanted:
         return
@@ -89,7 +92,11 @@ def _entry(path: str) -> str:
 
 
 def _stamp(path: str, or_folder: bool) -> tuple[int, int] | None:
-    """A rename, even there and back, moves a ctime on. None for all but a plain file with a fine clock."""
+    """The inode and ctime, which any rename changes, even one there and back.
+
+    It is None if the file system keeps only whole seconds, or if the path is not a plain file (or, with `or_folder`, a
+    folder).
+    """
     try:
         found = os.lstat(path)
     except OSError:
@@ -107,7 +114,7 @@ def _running(context: Context) -> list[Container]:
 
 
 def _writers(running: list[Container], steps: list[str]) -> list[Container]:
-    """Those that could put something else at one of `steps`."""
+    """The containers that could put something else at one of `steps`."""
     return [container for container in running if _can_swap(container, steps)]
 
 

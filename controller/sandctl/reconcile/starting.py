@@ -19,7 +19,10 @@ def await_start(
     *,
     crowded: bool = False,
 ) -> None:
-    """`tick` is told how long it has been slow. Where it is `crowded`, a lack of room raises NoRoom at once."""
+    """`tick` gets the seconds waited once the start is slow, and 0 until then.
+
+    With `crowded`, a lack of room raises NoRoom at once.
+    """
     clock, subject = context.clock, f"starting {key}"
     began, patience = clock.now(), context.state.applied.current().policy.controller["rollout.startTimeout"]
     try:

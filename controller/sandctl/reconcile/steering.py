@@ -1,4 +1,4 @@
-"""The leader's survey: it records the revision, moves the rollouts on, and plans by what they have come to."""
+"""The leader's survey: it records the revision, advances the rollouts, and plans by their new stages."""
 
 from collections.abc import Callable
 from contextlib import suppress

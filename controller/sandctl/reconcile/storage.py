@@ -33,7 +33,10 @@ def in_volume(engine: Engine, claim: Claim) -> bool:
 
 
 def exists(engine: Engine, claim: Claim) -> bool:
-    """Raises where it may be on another engine, rather than let it be replaced by none."""
+    """Whether the storage exists.
+
+    Raises if it may be on another engine, so that it is not replaced by empty storage.
+    """
     if not in_volume(engine, claim):
         return os.path.isdir(claim.storage.path)
     if (is_here := engine.volumes.exists(claim.storage.id)) or claim.engine in (None, engine.address):
@@ -45,7 +48,10 @@ def exists(engine: Engine, claim: Claim) -> bool:
 
 
 def locate(context: Context, claim: Claim) -> Claim:
-    """Follows storage that was moved. Raises rather than let files that exist somewhere be replaced by none."""
+    """Follows storage that was moved.
+
+    Raises if its files are missing after a move, so that they are not replaced by empty storage.
+    """
     claims = context.state.claims
     places = claims.places_for(claim.storage, context.state.applied.current().roots)
     distinct = {
@@ -109,7 +115,10 @@ def _delete_volumes(context: Context, claim: Claim) -> None:
 
 
 def drop_allowlist(context: Context, key: SandboxKey) -> None:
-    """A sandbox that the policy declares still exists without its storage, so it stays narrowed."""
+    """Drops the sandbox's tool allowlist, unless the policy declares it.
+
+    A declared sandbox outlives its storage, and must stay narrowed.
+    """
     if key not in context.state.applied.current().targets.declared:
         context.state.tool_allowlists.drop(key)
 
@@ -146,7 +155,9 @@ def _delete_folders(context: Context, claim: Claim) -> None:
 
 
 def warn_of_strays(context: Context) -> None:
-    """After a purge of everything. Storage has no claim where the state folder is from an older backup."""
+    """Warns of storage that a full purge left because it has no claim, as when the state folder is from an older
+    backup.
+    """
     claims = context.state.claims
     claimed = {claim.storage.id for claim in claims.all()}
     for part in claims.parts_under(context.state.applied.current().roots):
@@ -164,9 +175,12 @@ def remove_sockets(context: Context, policy: Policy, key: SandboxKey) -> None:
 
 
 def remove_own_sockets(context: Context, container: Container) -> None:
-    """Just before the container goes: after a crash in between, only the container would bring a sync back."""
+    """Removes the container's socket folder.
+
+    Call it before removing the container, so that after a crash in between, the container still prompts a sync.
+    """
     name, state = os.path.basename(labels.socket_folder(container.labels) or ""), context.state
-    if name != storage_named_by(name):  # or it is the first release's, and may be shared
+    if name != storage_named_by(name):  # otherwise the first release made it, and it may be shared
         with suppress(StateError, OSError):  # this must not hold up a revocation; its sync tries again
             _remove_sockets(
                 context, state.applied.current().policy, state.key_of(labels.key_of(container)), {name}
@@ -174,7 +188,7 @@ def remove_own_sockets(context: Context, container: Container) -> None:
 
 
 def remove_unused_sockets(context: Context, look: Look) -> None:
-    """Those of containers that have gone, or were never made."""
+    """Removes the socket folders of containers that have gone, or were never made."""
     unused = {*context.state.grants.names(look.found.key)} - by_socket_name(look.found.containers).keys()
     _remove_sockets(context, look.applied.policy, look.found.key, unused)
 

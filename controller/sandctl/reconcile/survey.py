@@ -25,7 +25,11 @@ def look_at(
     probe: bool = True,
     before_probe: Callable[[], None] = lambda: None,
 ) -> Look:
-    """To the sandbox's own sync, nobody else is changing it, and any pending container is an abandoned one."""
+    """Observes and plans one sandbox.
+
+    With `in_sync`, the caller is the sandbox's own sync, so nobody else is changing it and any pending container is an
+    abandoned one.
+    """
     applied = context.state.applied.current()
     observer = Observer(context, probe=probe, briefly=not in_sync, before_probe=before_probe)
     observed = observer.some(applied.targets, [key])
@@ -54,7 +58,7 @@ class Survey:
 
 
 def survey_all(context: Context, targets: Targets, *, watching: bool = False) -> Survey:
-    """The watcher's honours backoff and grace, and leaves slow questions to each sandbox's own sync."""
+    """With `watching`, the plan honours backoff and grace, and slow probes are left to each sandbox's own sync."""
     observed = Observer(context, probe=not watching).everything(targets)
     return Survey(observed, plan(targets, observed, context.clock.now(), patient=watching))
 

@@ -44,7 +44,10 @@ _SWEEP_EVERY = 0.5
 
 
 class Sync:
-    """One run, on a thread of its own. It is itself the `Turn` that its actions get, to see deadlines through as they wait."""
+    """One run, on a thread of its own.
+
+    It passes itself to its actions as their `Turn`, so that it can enforce deadlines while they wait.
+    """
 
     def __init__(
         self,
@@ -123,7 +126,7 @@ class Sync:
         if bookkeeper.forget_if_gone(context, look):
             outcome.last = replace(look, found=replace(look.found, record=None))
         if key.parts.user and any(isinstance(done, Purge) for done in outcome.done):
-            with suppress(StateError):  # whoever asked for it tries again, and says so
+            with suppress(StateError):  # the caller of the purge tries again, and reports a failure
                 unname(self._state, key)
             self._state.events.add(
                 context.clock.now(), "action", "", "prune storage", "done", reason="of a chat"
@@ -167,12 +170,16 @@ class Sync:
                 self._recover(look, action, error)
                 break
             self._tried.add(attempt)
-            if not isinstance(action, Update | Serve):  # what follows it was planned for another world
+            # The remaining actions were planned before this change.
+            if not isinstance(action, Update | Serve):
                 break
         return acted
 
     def _check_health(self, look: Look) -> bool:
-        """Whether it did. Once in a turn, and never while a caller waits, unless a rollout waits on that."""
+        """Runs the health check if it is due, and returns whether it did.
+
+        It runs at most once in a turn, and a caller is made to wait for it only if a rollout needs the result.
+        """
         current, blueprint = look.found.current, look.decision.blueprint
         is_wanted = look.decision.check and (look.decision.on_trial or not isinstance(self._wish, Use))
         if not (is_wanted and current and blueprint) or self._outcome.checked:
@@ -190,7 +197,10 @@ class Sync:
         return True
 
     def _is_good_enough(self, look: Look) -> bool:
-        """A caller gets the container that was just made. Edits may come faster than launches end."""
+        """Whether a waiting caller should get the container that was just made, though it is already outdated.
+
+        Otherwise edits that come faster than launches would keep the caller waiting.
+        """
         is_new = any(isinstance(done, Create | Recreate) for done in self._outcome.done)
         return is_new and self.has_caller() and fit_to_serve(look.found, look.decision) is not None
 
@@ -233,7 +243,7 @@ class Sync:
         self._fail(error)
         if isinstance(error, TooManySandboxes):
             self._intent = replace(self._intent, admitted=False)
-            # Or it would wait for a place, and take one long after its caller has gone.
+            # Otherwise the sandbox would wait for a place, and take one long after its caller has gone.
             if isinstance(self._wish, Use) and self._key not in look.applied.targets.declared:
                 self._wish = EVICT
                 bookkeeper.note_hold(self._context, look.found, EVICT)
@@ -249,7 +259,10 @@ class Sync:
             self._outcome.error, self._outcome.message = error, message
 
     def check(self) -> None:
-        """A predecessor goes on time, however slow its successor is."""
+        """As `Turn.check`.
+
+        It also removes predecessors that are due to go, so that a slow successor does not delay that.
+        """
         self._turn.check()
         if time.monotonic() < self._sweep_at:
             return

@@ -1,4 +1,4 @@
-"""Clears what containers that others have removed left behind, and mends what the rest share."""
+"""Cleans up after containers that were removed from outside, and repairs what the remaining ones share."""
 
 from sandctl.planning import labels
 from sandctl.reconcile.context import Context

@@ -39,17 +39,17 @@ class Tunnels:
         self._opened: weakref.WeakSet[Transport] = weakref.WeakSet()
 
     def open(self, container: Container) -> None:
-        """As `offer`, from any thread but the loop's."""
+        """Does the same as `offer`, from any thread but the loop's."""
         if labels.is_tunnelled(container.labels):
             self._core.run(self.offer(container))
 
     def open_ahead(self, container: Container) -> None:
-        """From any thread. If it fails, the next use tries again."""
+        """Starts `offer` from any thread, and does not wait for it. If it fails, the next use tries again."""
         if labels.is_tunnelled(container.labels):
             self._core.start(self.offer(container))
 
     async def offer(self, container: Container) -> None:
-        """For a running container. It does nothing where the folder is mounted, or the image has no Python."""
+        """Opens a running container's tunnels. It does nothing if the folder is mounted, or the image has no Python."""
         folder = labels.socket_folder(container.labels)
         if not labels.is_tunnelled(container.labels) or folder is None:
             return

@@ -18,7 +18,7 @@ Lane = Literal["upkeep", "use", "rollout"]
 
 @dataclass(frozen=True)
 class Renewal:
-    """It names its container, so that asking twice replaces only once."""
+    """A request to replace a container. It names the container, so that asking twice replaces only once."""
 
     container_id: ContainerId
     reason: str
@@ -26,7 +26,7 @@ class Renewal:
 
 @dataclass(frozen=True)
 class Converge:
-    """As the policy has it. A `patient` one honours backoff and grace."""
+    """Make the sandbox match the policy. A `patient` wish honours backoff and grace."""
 
     launches: bool
     patient: bool = True
@@ -39,12 +39,12 @@ class Use:
 
     renewal: Renewal | None = None
     tools: tuple[str, ...] | None = None
-    """What the caller knows it to be narrowed to, should a purge have dropped that."""
+    """The tools that the caller has narrowed the sandbox to, in case a purge has dropped that list."""
 
 
 @dataclass(frozen=True)
 class PutAway:
-    """Until its next use."""
+    """Stop or remove the sandbox until its next use."""
 
     hold: Hold
     ending: Ending | None = None
@@ -72,7 +72,10 @@ class Look:
 
 @dataclass(frozen=True)
 class Serving:
-    """Unless `settled`, a change is still on its way to it. With `leftovers`, a predecessor is draining."""
+    """The container that takes a sandbox's work.
+
+    Unless it is `settled`, a change is still on its way to it. With `leftovers`, a predecessor is draining.
+    """
 
     container: Container
     applied: Applied

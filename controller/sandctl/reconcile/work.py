@@ -27,14 +27,20 @@ class Work:
         self._seen_alive: dict[str, float] = {}
 
     def busy(self, container: Container, ended: Set[str] = frozenset()) -> bool:
-        """It asks nothing of the container, and takes each background process but the `ended` to be alive."""
+        """Whether it has running work, without asking the container.
+
+        Every background process that is not in `ended` counts as alive.
+        """
         return container.status != "stopped" and (
             self._locks.lease(container.id).held_shared()
             or bool(set(self._processes.marked(container.id)) - ended)
         )
 
     def ended(self, containers: Iterable[Container], *, briefly: bool) -> set[str]:
-        """The background processes that they no longer run. Where that is asked `briefly`, a slow one is passed over."""
+        """The background processes that have ended in these containers.
+
+        With `briefly`, a container that is slow to answer is skipped.
+        """
         waiting = deque(
             container.id
             for container in containers
@@ -83,10 +89,10 @@ class Work:
         """Yields whether it is idle. If so, no work starts in it until the block ends."""
         lease = self._locks.lease(container.id)
         try:
-            # Only work holds it for long. Anyone else is asking whether work does.
+            # Only running work holds the lease for long. Any other holder is just checking for work.
             idle = lease.acquire(wait=False) or (not lease.held_shared() and lease.acquire_within(_MOMENT))
             yield container.status == "stopped" or (idle and not self._has_background(container.id))
         finally:
-            # Tells the next to take it that the container may have stopped, ahead of its stream's end.
+            # This tells the lease's next holder that the container may have stopped, before its stream has closed.
             lease.touch()
             lease.release()

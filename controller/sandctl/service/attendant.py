@@ -23,7 +23,7 @@ from sandctl_policy.identity import SandboxKey
 # Without a watcher, nothing announces what other processes do.
 _POLL = 0.25
 _ROUNDS_BETWEEN_LOOKS = 12
-# Within the time that the bridge lets a call wait.
+# How long a standby watcher gets to take over. This must be less than the time that the bridge lets a call wait.
 _LEFT_TO_A_STANDBY = 5.0
 _CLOSING_PATIENCE = 10.0
 
@@ -52,7 +52,7 @@ class Attendant:
         self._problem: str | None = None
 
     def attend(self, key: SandboxKey, serving: Serving, is_open: Callable[[], bool]) -> None:
-        """For as long as this process has a stream open to it, or it has background work."""
+        """Looks after the container for as long as this process has a stream open to it, or it has background work."""
         self._drop_unused()
         container = serving.container
         attended = _Attended(key, labels.socket_folder(container.labels), serving.applied.revision, is_open)
@@ -80,7 +80,10 @@ class Attendant:
         self._switch.arm()
 
     def tend(self, key: SandboxKey, *, afresh: bool = False) -> None:
-        """Has the leader see its drain, or its deferred stop, through. With none, this process leads until then."""
+        """Asks the leader to finish the sandbox's drain or deferred stop.
+
+        With no leader, this process leads until that is done.
+        """
         if (before := self._tending.get(key)) and not afresh:
             return
         self._tending[key] = task = asyncio.create_task(self._tend(key))
@@ -140,7 +143,8 @@ class Attendant:
                     await self._leadership.leader_gone()
                     watched_at = time.monotonic()
                     continue
-                # The next watcher may have tools that we lack, unless it is suspended and never comes.
+                # Leave the sockets to a standby watcher, which may have tools that we lack. Don't wait for ever, since
+                # it may be suspended.
                 if (
                     time.monotonic() > watched_at + _LEFT_TO_A_STANDBY
                     or not self._state.locks.successors().held_shared()
@@ -155,7 +159,7 @@ class Attendant:
             self._serve(container_id, attended)
             if attended.leases or self._state.processes.marked(container_id):
                 self._check(container_id, attended)
-            # Nothing local tells of a container that was paused under its work.
+            # Only the engine can tell that a container was paused while its work ran.
             if looks and attended.leases:
                 look = await self._context.core.blocking(
                     look_at, self._context, attended.key, Intent(patient=True)
@@ -178,7 +182,10 @@ class Attendant:
                         )
 
     def hand_over(self) -> None:
-        """Last of all, once this process serves nothing."""
+        """Leaves a helper process behind if background work needs one.
+
+        Call it last, once this process serves nothing.
+        """
         with suppress(OSError):
             if (
                 self._state.processes.containers()

@@ -13,7 +13,7 @@ _RETRY = 0.5
 
 
 async def hold_command_socket(context: Context, policy_path: str) -> None:
-    """Until it is cancelled. Wherever this fails, clients run their commands themselves."""
+    """Holds the socket until it is cancelled. If this fails, clients run their commands themselves."""
     loop, path = asyncio.get_running_loop(), command_socket_path(context.state.folder)
     arguments = [context.state.folder, policy_path, context.engine.address]
     with suppress(OSError), sockets.listen(path, 0o600) as listener:

@@ -33,7 +33,7 @@ _RETRY = 0.1
 
 
 class LeaderGone(Exception):
-    """It ended before it answered, or has yet to listen. The request may be made again."""
+    """The leader ended before it answered, or is not listening yet. The request may be made again."""
 
 
 class LeaderSilent(StateError):
@@ -49,7 +49,7 @@ def leader_pid(state: State) -> int | None:
 
 
 async def ask(state: State, request: Message, reporter: Reporter, patience: float | None) -> Message:
-    """Raises LeaderSilent where it says nothing for `patience` seconds."""
+    """Sends one request. Raises LeaderSilent if the leader says nothing for `patience` seconds."""
     try:
         connection = sockets.connect(socket_path(state.folder), 0)
     except (FileNotFoundError, ConnectionError, BlockingIOError):
@@ -74,7 +74,7 @@ async def ask(state: State, request: Message, reporter: Reporter, patience: floa
         writer.close()
     if "failed" in message:
         raise _rebuilt(message)
-    # The first release's watcher takes every request that it does not know for one to reload.
+    # The first release's watcher treats every request that it does not know as a reload.
     if "protocol" not in message and request["op"] not in ("reload", "tools"):
         raise StateError(RESTART)
     return message
@@ -193,7 +193,7 @@ class ControlServer:
         self._accepting.cancel()
 
     async def close(self) -> None:
-        """Those who still wait find their connections closed, and ask the next leader."""
+        """Closes every connection. Callers that are still waiting then ask the next leader."""
         self.stop_listening()
         for task in self._serving:
             task.cancel()

@@ -69,7 +69,7 @@ class Controller:
         self.reporter = reporter
         self.state = State(location.folder, location.name, writable=writable)
         self.state.database.on_damage = lambda done: reporter.warning("the ledger is damaged", error=done)
-        # So that a ledger from a newer sandctl is refused before anything is written.
+        # Read the ledger now, so that one from a newer sandctl is refused before anything is written.
         self.state.records.number_over(0)
         if writable and (former := follow_move(self.state, source.workspace_roots)):
             reporter.info(
@@ -106,7 +106,7 @@ class Controller:
         return (applied.policy if applied and is_same else self._opened_for).controller
 
     def _announce(self) -> None:
-        """A file that was moved is a new instance, and its old containers show here as another's."""
+        """Reports a new instance. Moving a policy file makes one, so the other instances are named too."""
         others = {}
         with suppress(EngineError):  # the first real call reports it
             others = {"others on this engine": ", ".join(names)} if (names := self.other_instances()) else {}
@@ -136,7 +136,7 @@ class Controller:
             )
 
     def known_keys(self, selection: Selection, *, shelved: bool = False) -> builtins.list[SandboxKey]:
-        """Those on record; with `shelved`, also those of which only storage is left."""
+        """The selected keys that have a record. With `shelved`, it adds those of which only storage is left."""
         applied = self.state.applied.find()
         keys = [*self.state.records.all(), *(claim.key for claim in self.state.claims.all() if shelved)]
         return [
@@ -146,7 +146,7 @@ class Controller:
         ]
 
     def known_key(self, selection: Selection) -> SandboxKey:
-        """It takes the key of a sandbox that has a record or storage, even where the policy no longer allows it."""
+        """The selection's key. One that has a record or storage is accepted even if the policy no longer allows it."""
         if (applied := self.state.applied.find()) is None:
             raise SandboxNotFound(
                 "there are no sandboxes yet; `sandctl reconcile` creates those that the policy declares"
@@ -198,7 +198,7 @@ class Controller:
         return await self.converge(wait=wait)
 
     async def converge(self, *, wait: bool = False) -> dict[str, Any]:
-        """To the policy in force."""
+        """Makes the sandboxes match the policy in force."""
         report: dict[str, Any] = (await self.leadership.ask({"op": "converge", "renew": None, "wait": wait}))[
             "report"
         ]
@@ -217,7 +217,7 @@ class Controller:
         return report
 
     async def stop(self, key: SandboxKey, *, now: bool = False) -> bool:
-        """False where running work keeps it up; it then stops when that ends. `now` ends the work."""
+        """Returns False if running work keeps the sandbox up; it then stops when that ends. `now` ends the work."""
         return await self._put_away(key, removes=False, now=now, purge=False)
 
     async def remove(self, key: SandboxKey, *, purge: bool = False, now: bool = False) -> bool:
@@ -225,7 +225,7 @@ class Controller:
         return (await self.remove_all([key], purge=purge, now=now))[key]
 
     def keys_to_remove(self, selection: Selection, *, purge: bool) -> builtins.list[SandboxKey]:
-        """Of a user. A purge also reaches chats of which only storage or events are left."""
+        """The keys of a user's chats. With `purge`, it adds chats of which only storage or events are left."""
         keys, applied = self.known_keys(selection, shelved=purge), self.state.applied.find()
         if purge and applied:
             keys += (

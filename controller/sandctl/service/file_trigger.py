@@ -56,12 +56,15 @@ class FileTrigger(events.FileSystemEventHandler):
             self._observer.start()
 
     def follow(self, policy_files: Iterable[str], folders: Iterable[str]) -> None:
-        """`folders` are watched for entries that go, there or, where `LossTrigger` can't, one level down."""
+        """Watches the policy's files for edits, and `folders` for entries that are removed.
+
+        Where there is no `LossTrigger`, their subfolders are watched too.
+        """
         followed, self._policy = self._policy, {step for path in policy_files for step in _decisive(path)}
         self._folders = set(map(os.path.realpath, folders))
         for_policy = {os.path.dirname(step) for step in self._policy}
         self._watched = for_policy | self._folders
-        # A watch ends with its folder, though the next of that name often gets the same inode.
+        # A watch ends when its folder is deleted, even though a new folder of that name often gets the same inode.
         deleted = {self._deleted.pop() for _ in range(len(self._deleted))}
         wanted = set()
         for folder in self._watched:

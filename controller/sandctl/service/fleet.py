@@ -29,7 +29,7 @@ class Fleet:
 
     @property
     def live(self) -> list[SandboxKey]:
-        """Those that were neither stopped nor pruned, or had something left to do."""
+        """The sandboxes that were neither stopped nor pruned, or had something left to do."""
         return [*self._live, *self._actions]
 
     @property
@@ -99,7 +99,7 @@ class Fleet:
         self._has_said_converged = False
 
     def note_rest(self) -> None:
-        """For when the queue is empty."""
+        """Logs "converged" once, if nothing is left to do. Call it when the queue is empty."""
         if not (self._actions or self._has_said_converged):
             self._has_said_converged = True
             self._context.reporter.info("converged", sandboxes=len(self._states))

@@ -33,7 +33,10 @@ class InForce:
         self._read_again_at = time.monotonic() + _FILES_READ_FOR
 
     async def adopt(self, policy: Policy, *, insist: bool = False) -> None:
-        """With `insist`, a watcher that follows another file is an error."""
+        """Puts the policy in force, through the watcher if one runs.
+
+        With `insist`, a watcher that follows another file is an error.
+        """
         try:
             reply = await self._leadership.ask_watcher({"op": "reload"}, _WATCHER_PATIENCE)
         except LeaderSilent:
@@ -64,7 +67,7 @@ class InForce:
         self._context.sockets.follow()
 
     def check(self, policy: Policy) -> None:
-        """Before it is planned or applied."""
+        """Checks that the policy suits this instance, before it is planned or applied."""
         require_same_engine(self._opened_for, policy)
         if theirs := self._other_file(policy):
             fix = "give each file its own controller.name, unless this one is to replace it"
@@ -73,10 +76,11 @@ class InForce:
             )
 
     async def refresh(self) -> Targets:
-        """What is in force, once any edit to the files is. A bad edit leaves the last good policy."""
+        """Applies any edit to the files, and returns what is in force. A bad edit leaves the last good policy."""
         if (applied := self._state.applied.find()) is None:
             await self.adopt(await self._context.core.blocking(self._source.load))
-        # A mapping never changes, and two programs with different ones must not take turns applying them.
+        # A policy given in code is not applied again, or two programs with different ones would take turns applying
+        # them.
         elif self._source.path:
             with self._keeping_last_good():
                 if self._source.differs_from(applied.declared):
@@ -88,7 +92,7 @@ class InForce:
         return current.targets
 
     async def refresh_if_due(self) -> None:
-        """For every call to a sandbox, so it is nearly free."""
+        """Refreshes at most a few times a second, so that it is cheap enough for every call to a sandbox."""
         if (now := time.monotonic()) > self._read_again_at and not self._context.sockets.watching:
             self._read_again_at = now + _FILES_READ_FOR
             await self.refresh()

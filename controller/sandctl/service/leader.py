@@ -16,7 +16,7 @@ from sandctl.service.control import ControlServer, LeaderGone, Message, Peer
 from sandctl.service.policy_source import PolicySource
 from sandctl_policy.identity import SandboxKey
 
-# For what it is doing on another's behalf, which the next leader would have to begin again.
+# How long an ending leader goes on with others' requests, which the next leader would have to begin again.
 _HANDOVER_PATIENCE = 5.0
 
 
@@ -51,7 +51,7 @@ class Leader:
             self.end()
 
     async def run(self) -> Exception | None:
-        """Until its end, whose cause it returns."""
+        """Leads until the term ends, and returns the error that ended it, if any."""
         try:
             error: Exception | None = await self._over
             return error
@@ -60,7 +60,7 @@ class Leader:
                 await self._watcher.close(self._dispatcher.close(0))
             else:
                 await self._dispatcher.close(_HANDOVER_PATIENCE if self._requests else 0)
-            await asyncio.sleep(0)  # for the answers that the last syncs have made ready
+            await asyncio.sleep(0)  # let the last syncs' answers be sent
             for task in self._requests:
                 task.cancel()
             try:

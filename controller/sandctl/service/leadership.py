@@ -43,7 +43,7 @@ class Leadership:
         return await self._ask(request, patience, may_lead=False)
 
     async def silence(self, patience: float = _PING_PATIENCE) -> str | None:
-        """What is wrong, where a process leads and does not answer."""
+        """Returns what is wrong if a process leads and does not answer."""
         try:
             if self._locks.leader().held_exclusively():
                 await control.ask(self._context.state, {"op": "ping"}, self._context.reporter, patience)
@@ -58,7 +58,8 @@ class Leadership:
         while may_lead or self._locks.watcher().held_exclusively():
             self._context.core.require_open()
             began = time.monotonic()
-            # A watcher that stands by would only have to take over from us, unless it is suspended.
+            # Give a standby watcher time to lead, since it would only take over from us. Don't wait for ever, since it
+            # may be suspended.
             if (
                 may_lead
                 and not self._leader
@@ -81,7 +82,7 @@ class Leadership:
         with ExitStack() as held:
             held.callback(leading.release)
             held.callback(watching.release)
-            # Only the first release's watcher holds the second without the first.
+            # Only the first release's watcher holds the watcher's lock without the leader's.
             if not leading.acquire(wait=False) or watching.held_exclusively():
                 return False
             if source and not watching.acquire_within(_RETRY):
@@ -99,7 +100,7 @@ class Leadership:
                 self._leader = None
 
     async def start_watching(self, source: PolicySource) -> None:
-        """Where no other process is the watcher, this one is on return. Otherwise it stands by."""
+        """Returns once this process is the watcher, or is standing by because another process is."""
 
         async def watch() -> None:
             try:
@@ -113,7 +114,7 @@ class Leadership:
             await asyncio.wait_for(started.wait(), _START_PATIENCE)
 
     async def watch(self, source: PolicySource, started: asyncio.Event | None = None) -> None:
-        """Until it is cancelled, or the state folder is deleted."""
+        """Watches until it is cancelled, or the state folder is deleted."""
         started, in_line, problem = started or asyncio.Event(), self._locks.successors(), None
         try:
             while True:
@@ -147,8 +148,11 @@ class Leadership:
             await self.leader_gone(succeeds=True)
 
     async def leader_gone(self, *, succeeds: bool = False) -> None:
-        """Returns once the watcher has ended, or may have. One that `succeeds` has any other leader make way."""
-        if not self._locks.leader().held_exclusively():  # the first release's, whose end nothing announces
+        """Returns once the watcher has ended, or may have.
+
+        With `succeeds`, a leader that is not a watcher is asked to make way.
+        """
+        if not self._locks.leader().held_exclusively():  # the first release's watcher has to be polled
             await asyncio.sleep(_RETRY if self._locks.watcher().held_exclusively() else _BETWEEN_LEADERS)
             return
         try:

@@ -18,7 +18,11 @@ _LETTING_GO = 3.0
 
 
 async def long_work(context: Context, subject: str, work: Callable[[Progress], T]) -> T:
-    """A caller that is cancelled waits until the work has let go of what it holds, unless that is stuck on a pipe."""
+    """Runs `work` on a thread.
+
+    A caller that is cancelled waits briefly for the work to release what it holds. The wait is limited, since the work
+    may be stuck on a pipe.
+    """
     cancelled = threading.Event()
 
     def check() -> None:

@@ -30,7 +30,7 @@ class LossTrigger:
         self._has_warned = False
 
     def watch(self, folder: str, wanted: bool) -> None:
-        """From one thread at a time."""
+        """Starts or stops watching the folder. Only one thread may call this at a time."""
         if (before := self._watches.pop(folder, None)) is not None:
             self._libc.inotify_rm_watch(self._descriptor, before)
         if not wanted:
@@ -65,7 +65,7 @@ class LossTrigger:
                 if not name.startswith(b".new-"):
                     struck.add(watch)
             for folder, watch in self._watches.copy().items():
-                if struck & {watch, -1}:  # which means that events were dropped
+                if struck & {watch, -1}:  # a watch of -1 means that events were dropped
                     self._on_loss(folder)
 
     def close(self) -> None:

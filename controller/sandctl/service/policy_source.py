@@ -48,7 +48,7 @@ class PolicySource:
         self.depends_on: set[str] = {self.path} if self.path else set()
 
     def load_untrusted(self) -> Policy:
-        """For showing only: never for acting on."""
+        """Loads the policy without checking that it is approved. The result may be shown, but never acted on."""
         loader = Loader(self.origin, self.environ, name=self.name)
         try:
             policy = loader.policy()
@@ -73,13 +73,13 @@ class PolicySource:
             return Loader({}, {}).policy()
 
     def load_controller(self) -> Policy:
-        """Only its `controller` is to be relied on: the rest may lack its variables."""
+        """Loads the policy for its `controller` section only. The rest may lack its variables."""
         policy = Loader(self.origin, self.environ, keep_unset=True, name=self.name).policy()
         self.require_trust(policy.files)
         return policy
 
     def workspace_roots(self) -> set[str]:
-        """None, where the file can't be used."""
+        """The policy's workspace roots, or an empty set if the file can't be used."""
         with suppress(PolicyError):
             return workspace_roots(self.load_controller())
         return set()
@@ -106,7 +106,10 @@ class PolicySource:
         return Location(controller["stateDir"], controller["name"])
 
     def differs_from(self, policy: Policy) -> bool:
-        """Whether the files have changed. Variables don't count, so that two shells can't fight."""
+        """Whether the files have changed.
+
+        Variables don't count, or two shells with different ones would take turns applying them.
+        """
         if self.path is None:
             return self.load().fingerprint != policy.fingerprint
         with suppress(OSError):

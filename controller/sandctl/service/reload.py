@@ -21,7 +21,7 @@ class Reloader:
 
     @property
     def files(self) -> set[str]:
-        """Those of the policy on disk and of the one in force: putting either right must be noticed."""
+        """The files of both the policy on disk and the one in force, since a fix to either must be noticed."""
         applied, path = self._state.applied.find(), self._source.path
         files = self._source.depends_on | (set(applied.declared.files) if applied else set())
         files |= {os.path.join(os.path.dirname(path), ".env")} if path else set()

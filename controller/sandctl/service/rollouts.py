@@ -17,7 +17,7 @@ from sandctl_policy.tree import Node
 
 
 def progress(targets: Targets, observed: ObservedState, now: float) -> list[dict[str, Any]]:
-    """Of each change that some sandbox still lacks, or that is on trial or halted."""
+    """Describes each change that some sandbox still lacks, or that is on trial or halted."""
     book, found = observed.book, []
     for template, group in members(targets, observed, now).items():
         rollout, serving = book.rollouts.get(template), sum(member.serves for member in group)
@@ -80,7 +80,7 @@ def resume(context: Context) -> None:
 
 @dataclass(frozen=True)
 class Undoing:
-    """It is for the revision `over` alone."""
+    """An undo that is ready to apply. It is valid only while the revision `over` is in force."""
 
     over: int
     undo: Undo
@@ -88,7 +88,7 @@ class Undoing:
 
 
 def prepare_undo(context: Context, to: int | None) -> Undoing:
-    """By default to the latest earlier revision that was not halted. It changes nothing."""
+    """Works out an undo, and changes nothing. By default it goes to the latest earlier revision that was not halted."""
     state, applied, book = context.state, context.state.applied.current(), context.state.rollouts.read()
     if book.paused:
         raise StateError(

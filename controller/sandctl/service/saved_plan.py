@@ -21,7 +21,10 @@ _AGAIN = "make it again with `sandctl plan --out`"
 
 
 def _basis(instance: Instance, policy: Policy, images: Images) -> dict[str, Any]:
-    """Digests under the instance's salt, which is in no plan, so that no guess at a secret can be checked."""
+    """What the plan was made from.
+
+    Values are digests under the instance's salt, which is in no plan, so a guess at a secret can't be checked.
+    """
 
     def hidden(value: object) -> str:
         return digest(instance.salt, json.dumps(value, sort_keys=True))
@@ -35,7 +38,7 @@ def _basis(instance: Instance, policy: Policy, images: Images) -> dict[str, Any]
         },
         "variables": {name: hidden([name, value]) for name, value in policy.variables.items()},
         "settings": hidden(policy.root.plain()),
-        # A built one is named for its content, so that it exists by now changes nothing.
+        # A built image is named for its content, so it does not matter whether it has been built since.
         "images": {
             name: None if name.startswith(built_prefix(instance.id)) else found
             for name, found in images.items()

@@ -1,4 +1,4 @@
-"""From the ways that people name a sandbox to its key."""
+"""Turns the ways that people name a sandbox into its key."""
 
 from collections.abc import Container
 from dataclasses import dataclass
@@ -40,7 +40,7 @@ class Selection:
             raise InvalidSelection(
                 f"the session belongs to agent {listed.agent}, not {self.agent}; name only one of them"
             )
-        # `shared` is also a fair name for a session, and so is a scope's key where OpenClaw has none.
+        # `shared` is also a valid session name. So is a scope's key, unless OpenClaw uses this policy.
         is_key = listed and (listed.user or bool(listed.scope) == targets.policy.served)
         if listed and (
             str(listed) in known or (is_key and listed.session is None and (listed.agent or targets.sharers))

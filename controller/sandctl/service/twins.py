@@ -13,7 +13,11 @@ from sandctl_policy.tree import Source
 
 
 def refuse_copied_policy(source: PolicySource, state_folder: str, *, may_replace: bool) -> None:
-    """With `may_replace` the copy may take the original's place, as a new release's does, but a project's never may."""
+    """Raises if the file is a copy of the one in force.
+
+    With `may_replace`, a copy may take the original's place, as when a new release is deployed. A policy that lies in
+    its agent's workspace never may.
+    """
     path = source.path
     applied = AppliedPolicy(state_folder, Locks(state_folder)).find() if path else None
     if not (path and applied and (theirs := applied.policy.path)):
@@ -22,7 +26,7 @@ def refuse_copied_policy(source: PolicySource, state_folder: str, *, may_replace
         os.path.basename(theirs) == os.path.basename(path)
         and os.path.exists(theirs)
         and not same_file(theirs, path)
-        # A state folder that came along is told from its original by its own records.
+        # If the state folder was copied too, its own records tell it from the original.
         and same_file(applied.policy.controller["stateDir"], state_folder)
         and _still_names(PolicySource(theirs, source.environ, source.name), state_folder)
     )
@@ -44,7 +48,7 @@ def refuse_copied_policy(source: PolicySource, state_folder: str, *, may_replace
 
 
 def _still_names(original: PolicySource, state_folder: str) -> bool:
-    """After a move, another project may lie at the old place."""
+    """Whether the original file still names this state folder. After a move, another project may lie at its path."""
     try:
         return same_file(original.locate().folder, state_folder)
     except PolicyError:

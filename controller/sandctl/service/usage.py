@@ -47,7 +47,7 @@ def usage_of(context: Context, key: SandboxKey) -> Usage:
 
 
 def usage_of_all(context: Context) -> list[dict[str, Any]]:
-    """It takes a second, over which the processor's use is measured."""
+    """Measures every running sandbox. This takes a second, over which the processor's use is sampled."""
     observed = Observer(context).active(context.state.applied.current().targets)
     running = [
         one

@@ -20,9 +20,9 @@ from sandctl.waiting import Shared
 from sandctl_policy.identity import SandboxKey
 
 ROLLOUT_PATIENCE = 3.0
-"""How long a newcomer waits for a rollout that another will finish, before it settles for the predecessor."""
+"""How long a caller waits for a rollout that another process is doing, before it uses the old container."""
 _STARVED = "it can't run commands; it may have used up docker.memory or docker.pidsLimit"
-# What is in the way may be about to end, and a new container has lost its processes and /tmp.
+# Try several times: whatever used up the limit may be about to end, and a replacement loses processes and /tmp.
 _STARVED_LOOKS, _BETWEEN_LOOKS = 5, 0.5
 
 
@@ -36,7 +36,8 @@ class Using:
         self._asking = Shared[Serving](outlives_callers=False)
 
     async def bring_up(self, key: SandboxKey, patience: float | None = ROLLOUT_PATIENCE) -> Serving:
-        """Counts as a use. A container that a change has only outdated serves until its successor can.
+        """Returns the container that serves, and counts as a use. An outdated container that is not revoked serves
+        until its successor can.
 
         With a `patience` of None, no successor is asked for.
         """
@@ -109,7 +110,7 @@ class Using:
             )
 
     def _can_run(self, container_id: ContainerId, forks: int) -> bool:
-        """Asked of the container itself, since this process may be the one that lacks something."""
+        """Tests the container with an exec of its own, since the earlier failure may have been this process's fault."""
         argv = ["/bin/sh", "-c", f"{': & ' * forks}wait"]
         try:
             return capture(self._context.engine, container_id, argv, probe.PATIENCE).exit_code == 0

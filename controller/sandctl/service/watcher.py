@@ -43,10 +43,10 @@ Chore = Literal["policy", "resync", "active", "progress", "everything", "images"
 `progress` is `active` once a rollout's syncs have died down.
 """
 _RETRY = 2.0
-# For a burst of events to merge, and for a new session's first commands to have the machine to themselves.
+# Delays that let a burst of events merge, and let a new session's first commands have the machine to themselves.
 _EVENTS_SETTLE, _REFILL_AFTER, _PLACES_SETTLE = 0.05, 0.1, 0.5
 _CLOCK_JUMP = 60.0
-# A longer one is read whole only after an edit's first syncs have had the machine.
+# With more records than this, the full survey waits until an edit's first syncs have had a head start.
 _SHORT_LEDGER = 200
 
 
@@ -169,7 +169,7 @@ class Watcher:
         self._add("policy", delay, postpone=True)
 
     def _on_loss(self, path: str | None) -> None:
-        """Of something under the sockets' folder, or with no path, of that folder itself."""
+        """Handles the loss of something in the sockets' folder. `path` is None if a watched folder itself changed."""
         if path is None:
             self._add("policy", _EVENTS_SETTLE)  # which watches it again
             self._add("active", _EVENTS_SETTLE)
@@ -178,14 +178,14 @@ class Watcher:
 
     def _on_event(self, key: SandboxKey | None, is_update: bool) -> None:
         if key and is_update and self.dispatcher.queue.in_turn(key):
-            return  # most likely its own, and a sync reads the limits back
+            return  # the event is most likely from that sync, which reads the limits back anyway
         if key:
             self.dispatcher.look_again(key, _EVENTS_SETTLE)
         else:
             self._add("images", _EVENTS_SETTLE)
 
     def _on_gap(self) -> None:
-        """Nothing is replayed, so all that was known may be out of date."""
+        """Surveys again, since the engine does not replay the events that were missed."""
         self._add("active")
 
     async def _follow_engine(self, chore: Chore) -> None:
@@ -205,7 +205,7 @@ class Watcher:
                 self._afresh = True
                 self._add("active")
         elif chore == "progress" and self.dispatcher.queue.has_waiting("rollout", "upkeep"):
-            self._add("progress", _PLACES_SETTLE)  # a survey reads the whole fleet, and would only slow them
+            self._add("progress", _PLACES_SETTLE)  # a survey now would only slow the waiting syncs
         elif chore == "everything":
             self._follow(await blocking(survey_all, context, targets, watching=True), afresh=False)
             self._has_surveyed = applied.revision == self._revision
@@ -229,7 +229,8 @@ class Watcher:
     def _begin_resync(self, period: float) -> None:
         self._add("resync", period)
         self._add("policy")
-        # Delayed entries go by a clock that stands still while the machine sleeps, and deadlines by the wall's.
+        # The queue's clock stops while the machine sleeps, but deadlines use the wall clock, so a jump needs a fresh
+        # survey.
         offset = self._context.clock.now() - time.monotonic()
         if abs(offset - self._clock_offset) > _CLOCK_JUMP:
             self._clock_offset, self._afresh = offset, True
@@ -245,7 +246,7 @@ class Watcher:
     def _synced(self, key: SandboxKey, wish: Wish, outcome: Outcome) -> None:
         self._fleet.note_sync(key, outcome)
         if isinstance(outcome.error, EngineUnavailable):
-            self._add("active", _PLACES_SETTLE)  # which tells `status`
+            self._add("active", _PLACES_SETTLE)  # the failed survey puts the error in `status`
         elif outcome.error and not isinstance(outcome.error, TooManySandboxes):
             self._reporter.error("sandbox failed", sandbox=key, error=outcome.message)
         if outcome.last and not outcome.postponed and self._state.rollouts.read().under_way:
@@ -256,7 +257,7 @@ class Watcher:
         applied = self._state.applied.find()
         if applied and isinstance(wish, Use) and applied.targets.pool_for(key):
             self._add("pool", _REFILL_AFTER)
-            if applied.targets.get(key).schedule.every:  # which a spare did not have
+            if applied.targets.get(key).schedule.every:  # the spare that it took had no snapshot schedule
                 self.dispatcher.look_again(key, _PLACES_SETTLE)
         # A place has come free, or a browser must follow its sandbox.
         if (

@@ -1,4 +1,4 @@
-"""The engine Protocol on Docker. A phase is a name: NAME-next, NAME, NAME-old-ID."""
+"""The engine Protocol on Docker. A container's name gives its phase: NAME-next, NAME or NAME-old-ID."""
 
 import hashlib
 import json
@@ -148,7 +148,7 @@ class DockerEngine:
         if swap <= 0 and not self._limits_swap:
             swap = memory
         limits = Limits(memory, swap, (host.get("NanoCpus") or 0) / 1e9, max(host.get("PidsLimit") or 0, 0))
-        if state["Status"] not in ("exited", "stopped"):  # Podman's word, until it has cleaned up
+        if state["Status"] not in ("exited", "stopped"):  # Podman says "stopped" until it has cleaned up
             return Details(_STATUSES.get(state["Status"], "stopped"), limits)
         ran_for = datetime.fromisoformat(state["FinishedAt"]) - datetime.fromisoformat(state["StartedAt"])
         return Details("stopped", limits, state["ExitCode"], ran_for.total_seconds())
@@ -302,7 +302,7 @@ class DockerEngine:
         )
 
     def audit(self, *, mend: bool) -> None:
-        """Its containers share nothing."""
+        """There is nothing to audit, since containers on Docker share nothing."""
 
     def release(self, instance_id: str) -> bool:
         return False

@@ -21,7 +21,7 @@ from sandctl.errors import EngineUnavailable, Refused
 
 READ_TIMEOUT = 15.0
 WRITE_TIMEOUT = 90.0
-# Docker 29's. A later version may drop fields that sandctl reads, and an engine still speaks the earlier ones.
+# This is Docker 29's version. A later one may drop fields that sandctl reads, and engines still accept earlier ones.
 NEWEST_API = "1.52"
 # Each write gets a new connection. A Docker that is shutting down refuses those, but still serves the
 # ones it has, and a container that it starts then can be left impossible to remove.
@@ -47,7 +47,7 @@ class Client:
         return self._locate().address
 
     def _locate(self) -> Endpoint:
-        """Once found it is kept, so that `docker context use` moves no running program to another engine."""
+        """Finds the engine once, so that `docker context use` does not move a running program to another engine."""
         if self._endpoint is None or self._endpoint.fault:
             self._endpoint = locate(self._environ)
         return self._endpoint
@@ -57,7 +57,7 @@ class Client:
             raise EngineUnavailable(endpoint.fault)
         return open_session(endpoint, self._environ)
 
-    # No lock guards this: a silent engine must cost each caller one timeout, not all of theirs.
+    # No lock guards this. If the engine is silent, callers would wait out each other's timeouts behind one.
     @property
     def version(self) -> dict[str, Any]:
         if (version := self._version) is None:
@@ -106,7 +106,7 @@ class Client:
         return self._versioned(send)
 
     def call(self, method: str, path: str, body: Any = None, **params: Any) -> Any:
-        """JSON both ways. It goes straight to a pool of connections, which halves its cost."""
+        """Sends and returns JSON. It uses a pool of connections directly, which costs half as much as a session."""
         url = f"{quote(path)}?{urlencode(params)}"
         return self._versioned(lambda version: self._exchange(method, version + url, body))
 
@@ -146,7 +146,7 @@ class Client:
         return self._pool()
 
     def _pool(self) -> Any:
-        # A session of its own, since over TCP one gives the same pool each time.
+        # Each pool needs its own session, since over TCP a session returns the same pool every time.
         session, base = self._open()
         adapter: Any = session.get_adapter(base)
         request = requests.Request("GET", base).prepare()

@@ -53,7 +53,7 @@ def locate(environ: Mapping[str, str]) -> Endpoint:
 
 
 def _of_context(name: str) -> Endpoint:
-    """Never another engine in its place, which would get a second fleet on the same files."""
+    """A broken context is a fault. Falling back to another engine would start a second fleet on the same files."""
     try:
         if context := ContextAPI.kwargs_from_context(name):
             return Endpoint(context["base_url"].replace("http+unix://", "unix://"), context.get("tls"))

@@ -37,7 +37,7 @@ class Host:
 def dockers_host(client: Client) -> Host:
     info = client.get("/info")
     options = {option.partition(",")[0] for option in info.get("SecurityOptions") or ()}
-    # With no driver it still takes limits, and reports them as set.
+    # With no cgroup driver, Docker still accepts limits and reports them as set.
     lacking = (
         key
         for key, flag in _DOCKER_FLAGS.items()
@@ -47,7 +47,7 @@ def dockers_host(client: Client) -> Host:
 
 
 def podmans_host(client: Client) -> Host:
-    # Podman takes a third of a second to answer, and there is nothing to learn of root's own.
+    # Podman takes a third of a second to answer, and one that runs as root without SELinux has nothing to tell.
     with suppress(OSError):
         if os.stat(client.address.removeprefix("unix://")).st_uid == 0 and not os.path.exists(_SELINUX):
             return Host()
@@ -60,7 +60,11 @@ def podmans_host(client: Client) -> Host:
 
 
 def shared_folders(client: Client) -> tuple[str, ...]:
-    """None over a network. Where this process runs in one of its containers, those mounted there at their own paths."""
+    """The folders that the engine sees at the same paths as we do.
+
+    Over a network there are none. If this process runs in one of the engine's containers, they are the folders mounted
+    there at their own paths.
+    """
     if not client.address.startswith("unix://"):
         return ()
     with suppress(OSError, Refused), open(_MOUNTS, "rb") as file:

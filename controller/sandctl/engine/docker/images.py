@@ -110,7 +110,7 @@ def _follow_build(messages: Messages, progress: Progress, timeout: float | None)
                 last.append(line)
                 progress(line)
             require_time()
-    except requests.ConnectionError:  # as a silence shows
+    except requests.ConnectionError:  # this is how a read timeout arrives
         require_time()
         raise
 
@@ -136,7 +136,7 @@ def _messages(client: Client, path: str, **options: Any) -> Iterator[Messages]:
 
 @contextmanager
 def _logged_in(images: list[str], progress: Progress) -> Iterator[Logins]:
-    """A login that can't be had is told at once, and again if the work then fails."""
+    """Yields the images' logins. One that can't be read is reported at once, and again if the work then fails."""
     logins = logins_for(images)
     faults = list(dict.fromkeys(logins.faults))
     for fault in faults:
@@ -149,7 +149,10 @@ def _logged_in(images: list[str], progress: Progress) -> Iterator[Logins]:
 
 @contextmanager
 def on_platform(client: Client, name: str, platform: str | None) -> Iterator[None]:
-    """Around making a container. The tag is not fetched again, since others may run what it names now."""
+    """Wraps the making of a container, to explain an image that is for another platform.
+
+    The tag is not fetched again, since others may be running the image that it names now.
+    """
     if not platform:
         yield
         return

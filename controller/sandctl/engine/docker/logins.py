@@ -1,4 +1,4 @@
-"""What Docker's config file gives a pull or a build. A fault in it never keeps a public image away."""
+"""Reads logins and proxies from Docker's config file. A fault in that file never blocks the pull of a public image."""
 
 import json
 import subprocess
@@ -26,7 +26,7 @@ class Logins:
 
 
 def logins_for(images: list[str]) -> Logins:
-    """Only their own registries', so that no other helper is run and no other secret is sent."""
+    """The logins for these images' registries only, so that no other helper is run and no other secret is sent."""
     logins, config = Logins(), load_general_config()
     for registry in {auth.resolve_index_name(auth.split_repo_name(image)[0]) for image in images}:
         server = auth.INDEX_URL if registry == auth.INDEX_NAME else registry
@@ -63,7 +63,7 @@ def _from_file(config: dict[str, Any], registry: str, server: str) -> dict[str, 
 
 
 def _from_helper(config: dict[str, Any], registry: str, server: str) -> dict[str, Any] | None:
-    """Not through docker-py, which waits for ever, and lets a helper write to the terminal."""
+    """Runs the credential helper. docker-py would wait for it for ever, and let it write to the terminal."""
     if not (name := _entry(config.get("credHelpers"), registry) or config.get("credsStore")):
         return None
     program = f"docker-credential-{name}"

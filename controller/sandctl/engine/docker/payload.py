@@ -10,7 +10,7 @@ from sandctl.errors import SandboxFailed
 from sandctl_policy.spec import HOME, SOCKETS, ContainerSpec, Limits, Mount
 
 ENDLESS_SWAP = 2**60
-"""For Podman, which takes -1 for its default of twice the memory."""
+"""Stands for unlimited swap on Podman, which reads -1 as its default of twice the memory."""
 
 
 def limits_payload(limits: Limits, host: Host) -> dict[str, int]:
@@ -18,7 +18,7 @@ def limits_payload(limits: Limits, host: Host) -> dict[str, int]:
         "Memory": limits.memory,
         "MemorySwap": limits.swap,
         "NanoCpus": round(limits.cpus * 1e9),
-        # Given none, Podman sets one of its own.
+        # If no limit is given, Podman sets one of its own.
         **({} if "docker.pidsLimit" in host.unenforced else {"PidsLimit": limits.pids or -1}),
     }
 
@@ -36,7 +36,7 @@ def create_payload(request: Request, labels: dict[str, str], *, podman: bool, ho
         "Entrypoint": spec.command[:1],
         "Cmd": spec.command[1:],
         "Healthcheck": {"Test": ["NONE"]},
-        # A first process gets no signal that it does not handle, but for this one from outside.
+        # A container's first process ignores every signal that it does not handle, except SIGKILL from outside.
         "StopSignal": "SIGTERM" if spec.browser else "SIGKILL",
         "User": spec.user,
         "WorkingDir": spec.workdir,
@@ -77,7 +77,7 @@ def _mount(mount: Mount, volume: str | None) -> dict[str, Any]:
     place = {"Target": mount.target, "ReadOnly": not mount.writable}
     if volume is None or mount.source.startswith("/"):
         return {"Type": "bind", "Source": mount.source, **place}
-    # Or an empty one would be given the files and the owner of the image's folder, at every start.
+    # Without NoCopy, an empty volume would get the files and the owner of the image's folder at every start.
     return {
         "Type": "volume",
         "Source": volume_name(volume, mount.source),
@@ -116,7 +116,8 @@ def _is_relabelled(mount: Mount) -> bool:
 
 
 def _security_options(spec: ContainerSpec) -> list[str]:
-    # Under it, Docker gives a call as root none of the capabilities that the policy has left to root.
+    # With no-new-privileges, Docker gives a command run as root none of the capabilities that the policy has left to
+    # root.
     options = [] if spec.allows_root and "ALL" not in spec.cap_drop else ["no-new-privileges"]
     if spec.seccomp:
         options.append(f"seccomp={spec.seccomp_content or spec.seccomp}")

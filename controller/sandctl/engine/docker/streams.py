@@ -21,7 +21,7 @@ _CHUNK = 256 * 1024
 _BUFFERED = io.DEFAULT_BUFFER_SIZE
 _EXIT_PATIENCE = 5.0
 # Detaching can't be turned off: no keys mean Ctrl-P Ctrl-Q. The engine holds the first key back until
-# the next one comes, so this starts with the rarest, and goes on as nobody types.
+# the next one comes, so this sequence starts with the rarest key, and goes on with keys that nobody would type.
 NO_DETACHING = ",".join(["ctrl-^", "ctrl-@", *secrets.token_hex(16)])
 
 
@@ -40,7 +40,7 @@ def _take_over(response: requests.Response) -> tuple[socket.socket, Any]:
 
 def _shut(connection: socket.socket, how: int) -> None:
     with suppress(OSError):
-        # Beneath TLS, whose own shutdown would leave the other direction unreadable.
+        # Shut the raw socket, since a TLS shutdown would leave the other direction unreadable.
         socket.socket.shutdown(connection, how)
 
 

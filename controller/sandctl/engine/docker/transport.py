@@ -25,9 +25,11 @@ Dial = Callable[[float | None], socket.socket]
 
 
 def open_session(endpoint: Endpoint, environ: Mapping[str, str]) -> tuple[requests.Session, str]:
-    """A session, and the start of its URLs. Not docker-py's, which fails on any login that it can't parse."""
+    """Returns a session and the start of its URLs. docker-py's session is not used, since it fails on any login that it
+    can't parse.
+    """
     session, address = requests.Session(), endpoint.address
-    session.trust_env = False  # a proxy or a bundle of certificates there is meant for the web
+    session.trust_env = False  # the environment's proxy and certificates are meant for the web
     try:
         if address.startswith("ssh://"):
             dial = partial(_dial_ssh, address, _ssh_command(address))
@@ -103,7 +105,7 @@ def _ssh_command(address: str) -> list[str]:
 
 
 def _dial_ssh(address: str, command: list[str], timeout: float | None) -> socket.socket:
-    """One end of a socket pair whose other is ssh's input and output, so deadlines and half-closing work."""
+    """Returns a socket whose other end is ssh's input and output, so that deadlines and half-closing work."""
     if not shutil.which("ssh"):
         raise EngineUnavailable(f"{address} needs the ssh client, which is not on PATH; install OpenSSH")
     near, far = socket.socketpair()

@@ -33,7 +33,7 @@ class NamedVolumes:
             self._ask("DELETE", volume_name(volume, folder))
 
     def _ask(self, method: str, name: str) -> bool:
-        """Whether it was there."""
+        """Sends the request, and returns whether the volume existed."""
         path = f"/volumes/{name}"
         try:
             self._client.get(path) if method == "GET" else self._client.call(method, path)

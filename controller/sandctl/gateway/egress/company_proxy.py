@@ -47,14 +47,14 @@ class CompanyProxy:
         return cls(own_host, own_port or 80, [(b"Proxy-Authorization", b"Basic " + token)] if login else [])
 
     def logged_in(self, headers: Headers, masks: Masks) -> tuple[Headers, Masks]:
-        """For a request that it passes on itself. Its error pages may quote the login."""
+        """Adds the proxy's login to a plain HTTP request, and masks it, since the proxy's error pages may quote it."""
         if not self.headers:
             return headers, masks
         own = dict.fromkeys(spellings(self.headers[0][1].removeprefix(b"Basic ").rstrip(b"=")), b"***")
         return uncompressed([*headers, *self.headers]), {**masks, **own}
 
     async def tunnel(self, connection: socket.socket, named: str) -> bytes:
-        """Gives what the far host has said already."""
+        """Opens a tunnel through the proxy. Returns any bytes that the far host has already sent."""
         peer = Peer(PlainWire(connection), h11.CLIENT)
         headers = [(b"Host", named.encode()), *self.headers]
         try:

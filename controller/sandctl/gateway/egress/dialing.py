@@ -26,7 +26,11 @@ _STAND_IN_ADDRESSES = ip_network("198.18.0.0/15")
 
 @dataclass(frozen=True)
 class Line:
-    """`address` is None where a company's proxy chose it. `relay` is one that takes each request itself."""
+    """A connection to a host.
+
+    `address` is None if a company's proxy chose it. `relay` is that proxy, if it takes each request itself instead of
+    opening a tunnel.
+    """
 
     wire: PlainWire
     address: Address | None
@@ -47,7 +51,7 @@ def _entry(host: str, port: int) -> str:
 
 async def dial(gate: Gate, host: str, port: int, *, as_tunnel: bool) -> Line:
     permit, named = gate.permit(), authority(host, port)
-    # First, since even a lookup carries a name out.
+    # The name is checked before it is looked up, since even a lookup can carry data out.
     if permit is None or not permit.target.egress.allows_name(host, port):
         key = permit.allow_key if permit else "agents.defaults.sandbox.egress.allow"
         raise Refusal(403, f"{named} is not allowed; add it to {key}", entry=_entry(host, port))
@@ -55,7 +59,7 @@ async def dial(gate: Gate, host: str, port: int, *, as_tunnel: bool) -> Line:
         raise Refusal(403, f"{named} is not allowed here: {WITHHELD}")
     proxy = CompanyProxy.on_the_way_to(host, port, gate.policy.controller["upstreamProxy"])
     if proxy is None:
-        # To the very address that was checked: a second lookup could give another.
+        # Connect to the very address that was checked, since a second lookup could give another.
         return await _open_any(_usable(permit, await _addresses(gate, host), host, port), port, named)
     with suppress(OSError):
         async with asyncio.timeout(_LOOKUP_PATIENCE_BEHIND_A_PROXY):

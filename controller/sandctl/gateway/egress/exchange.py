@@ -38,7 +38,7 @@ def end_to_end(message: _Head) -> Headers:
 
 
 class Exchange:
-    """With `keep`, both connections may carry another afterwards."""
+    """With `keep`, both connections may carry another exchange afterwards."""
 
     def __init__(self, client: Peer, server: Peer, request: h11.Request, masks: Masks, *, keep: bool) -> None:
         self._client, self._server, self._request, self._masks = client, server, request, masks
@@ -79,7 +79,7 @@ class Exchange:
     async def _passed_on(self, event: h11.Event) -> bool:
         try:
             await self._server.send(event)
-        except OSError:  # as when it refuses a large body, and its answer is still to be read
+        except OSError:  # the server may have refused a large body, and still have an answer
             return False
         return True
 
@@ -88,7 +88,8 @@ class Exchange:
         while isinstance(event := await client.next(), h11.Data):
             if not await self._passed_on(event):
                 return
-        # Some servers take trailers for headers, and only those have been checked.
+        # Trailers are dropped when a credential is in use: they were not checked, and some servers treat them as
+        # headers.
         await self._passed_on(h11.EndOfMessage() if self._masks else event)
         while data := await client.wire.receive():
             if self._keep or self._wants_websocket:

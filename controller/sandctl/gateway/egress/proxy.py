@@ -1,4 +1,7 @@
-"""One connection to the proxy: a tunnel, one request by its URL, or a credential's host spoken to request by request."""
+"""Serves one connection to the proxy.
+
+It is a tunnel, one request for a URL, or a series of requests to a host that has a credential.
+"""
 
 import asyncio
 import re
@@ -149,11 +152,11 @@ class Proxy:
             if time.monotonic() > began + _STALE_AFTER:
                 self._line.wire.socket.close()
                 await self._dial()
-                if not is_secure:  # the new address may not be one that plain HTTP can take a value to
+                if not is_secure:  # plain HTTP may carry a credential only to loopback, so check again
                     headers, masks = await self._outgoing(request, path, is_secure)
             is_reused = self._server is not None
             server = self._server = self._server or await self._greet_server(is_secure)
-            # The host that was checked, or a shared server could be asked for another site.
+            # Send the host that was checked, or the sandbox could ask a shared server for another site.
             host = authority(to.host, None if to.port == (443 if is_secure else 80) else to.port)
             if company := self._line.relay:
                 path, (headers, masks) = f"http://{host}{path}", company.logged_in(headers, masks)
@@ -194,7 +197,10 @@ class Proxy:
         return (host, port or usual_port) == (self._to.host, self._to.port)
 
     async def _step_in(self) -> bool | None:
-        """Takes the server's place. Gives whether the client speaks TLS, or None where it is gone."""
+        """Answers the CONNECT in the server's place.
+
+        Returns whether the client speaks TLS, or None if its handshake failed.
+        """
         from sandctl.gateway.credentials.authority import authority_of
         from sandctl.gateway.egress.tls import SecureWire
 

@@ -2,7 +2,10 @@
 
 
 class Refusal(Exception):
-    """Its text goes to the sandbox. `cause` is for the operator alone, and `entry` would allow it in `egress.allow`."""
+    """Its text goes to the sandbox, and `cause` only to the operator.
+
+    `entry` is what to add to `egress.allow` to allow the request.
+    """
 
     def __init__(
         self, status: int, text: str, *, credential: str = "", cause: str = "", entry: str | None = None

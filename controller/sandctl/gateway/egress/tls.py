@@ -19,7 +19,9 @@ _HANDSHAKE_PATIENCE, _FAREWELL_PATIENCE = 30.0, 1.0
 
 
 class _Carrier(ByteStream):
-    """It keeps the socket's errors from anyio, which would stop reading after a failed write, and take a reset for the end."""
+    """Hides the socket's errors from anyio, which would stop reading after a failed write, and treat a reset as a clean
+    end.
+    """
 
     def __init__(self, wire: Wire) -> None:
         self.was_reset = self.is_refusing = False
@@ -45,11 +47,11 @@ class _Carrier(ByteStream):
         raise NotImplementedError("TLS has no half-close")
 
     async def aclose(self) -> None:
-        """The socket is its opener's to close."""
+        """Does nothing, since whoever opened the socket closes it."""
 
 
 class SecureWire:
-    """Its failures are OSErrors, as a plain one's."""
+    """A wire under TLS. It raises OSError on failure, as a plain wire does."""
 
     def __init__(self, stream: TLSStream, carrier: _Carrier) -> None:
         self._carrier = carrier
@@ -66,7 +68,7 @@ class SecureWire:
             raise ConnectionResetError from None
 
     async def receive(self) -> bytes:
-        # Many peers hang up with no farewell. HTTP's own framing tells whether a message is whole.
+        # Many peers hang up without closing TLS first. HTTP's own framing tells whether a message is whole.
         with suppress(BrokenResourceError, EndOfStream):
             return await self._stream.receive()
         if self._carrier.was_reset:

@@ -28,7 +28,7 @@ class MaskedFrames:
             data = self._masker.feed(event.data.encode() if is_text else bytes(event.data))
             data += self._masker.finish() if event.message_finished else b""
             return replace(event, data=data.decode() if is_text else data)
-        # These have little room, so their masks are cut to fit.
+        # Control frames have little room, so their masks are cut to fit.
         if isinstance(event, Ping | Pong):
             return replace(event, payload=masked(bytes(event.payload), self._masks, same_length=True))
         if isinstance(event, CloseConnection) and event.reason:

@@ -17,12 +17,12 @@ _LONGEST_HEAD = 64 * 1024
 
 class Wire(Protocol):
     async def receive(self) -> bytes:
-        """Empty at the end."""
+        """Returns b"" at the end of the stream."""
 
     async def send(self, data: bytes) -> None: ...
 
     async def finish(self) -> None:
-        """Says that all that was sent is whole."""
+        """Tells the peer that the stream is complete, and was not cut short."""
 
 
 class PlainWire:
@@ -55,7 +55,7 @@ class PlainWire:
 
 
 class Peer:
-    """`role` is the proxy's own towards it."""
+    """One side of an HTTP conversation. `role` is the part that the proxy plays towards it."""
 
     def __init__(self, wire: Wire, role: type[h11.SERVER] | type[h11.CLIENT]) -> None:
         self.wire = wire

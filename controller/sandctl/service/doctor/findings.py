@@ -15,6 +15,6 @@ class Finding:
 
 
 def failed(check: str, error: Exception) -> Finding:
-    """sandctl's own messages are a cause, a semicolon and a fix."""
+    """Splits an error into a finding. sandctl's own messages are a cause, a semicolon and a fix."""
     detail, _, fix = describe(error).partition("; ")
     return Finding(check, "problem", detail, fix or "correct that, and run `sandctl doctor` again")

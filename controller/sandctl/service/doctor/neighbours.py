@@ -13,7 +13,7 @@ _PEER_LABELS = ("openclaw.sandbox", "moltbot.sandbox", "clawdbot.sandbox")
 
 @dataclass(frozen=True)
 class Neighbour:
-    """`folder` is its state, where this user still has that."""
+    """Another instance. `folder` is its state folder, if this user still has that."""
 
     id: str
     name: str

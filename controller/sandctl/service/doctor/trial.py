@@ -1,4 +1,4 @@
-"""A real sandbox for `sandctl doctor`, in an instance of its own beside the user's, and the policy's real mounts."""
+"""Doctor's trials: a real sandbox in a temporary instance, and each of the policy's mounts."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -57,7 +57,7 @@ def try_sandbox(
         )
         return
     folder = os.path.join(controller.state.folder, name := f"doctor-{token_hex(4)}")
-    # Only those that are written, since a cluster refuses a pidsLimit, even the default's value.
+    # Copy only the limits that the policy sets, since a cluster refuses any pidsLimit, even the default.
     written = (name for name in ("memory", "cpus", "pidsLimit") if _is_set(settings, f"docker.{name}"))
     limits = {name: settings.plain(f"docker.{name}") for name in written}
     docker = {name: settings.plain(f"docker.{name}") for name in ("image", "user", "runtime", "platform")}
@@ -77,7 +77,7 @@ def try_sandbox(
         "agents": {"defaults": {"sandbox": {"mode": "all", "docker": docker, **root}}},
     }
     source = PolicySource(document, {})
-    trials_policy = source.load()  # here, or the clean-up would hide why it was refused
+    trials_policy = source.load()  # loaded here, or a failed clean-up would hide why it was refused
     with Controller(source, Location(folder, name), _Silent(controller.reporter), writable=True) as trial:
         try:
             trial.core.run(trial.policy.adopt(trials_policy))
@@ -95,7 +95,7 @@ def try_sandbox(
 def _mounts(
     controller: Controller, trial: Controller, policy: Policy, targets: list[Target]
 ) -> Iterator[Finding]:
-    """Each by itself and read-only, so that all that fail are named, and none is changed."""
+    """Tries each mount alone and read-only, so that all that fail are named, and none is changed."""
     context, tried = trial.context, set()
     snapshot = Observer(controller.context, probe=False).everything(Targets(policy))
     for target in targets if context.engine.mounts_folders else ():
@@ -112,7 +112,7 @@ def _mounts(
 def _mount(trial: Controller, blueprint: Blueprint, declared: Mount) -> Finding:
     context, capabilities = trial.context, trial.context.engine.capabilities()
     mount = replace(as_mounted(declared, blueprint.spec, capabilities), target="/mnt/tried")
-    # The private label would take it away from a sandbox that is using it.
+    # SELinux's private label (Z) would take the folder away from a sandbox that is using it.
     harmless = replace(mount, writable=False, relabel=mount.relabel.lower())
     spec = replace(errands.bare_spec(blueprint.spec.image), user=blueprint.spec.user)
     try:
