@@ -1,10 +1,23 @@
 """How long a container that takes no new work may stay. Pure, like the rest of the planner."""
 
 from sandctl.planning.actions import NEVER, Decision, Discard
+from sandctl.planning.desired import DAY, Blueprint
 from sandctl.planning.drift import Drift
 from sandctl.planning.observed import ObservedContainer
 from sandctl.store.records import Retirement
 from sandctl_policy.sections import ControllerSettings
+from sandctl_policy.units import format_duration
+
+
+def max_age_of(blueprint: Blueprint) -> float:
+    return float(blueprint.target.settings["prune.maxAgeDays"] * DAY)
+
+
+def past_max_age(blueprint: Blueprint, seen: ObservedContainer, now: float) -> str | None:
+    """The reason to replace the container, if it is older than `prune.maxAgeDays`."""
+    max_age = max_age_of(blueprint)
+    is_past = max_age and now > seen.container.created_at + max_age
+    return f"older than {format_duration(max_age)}" if is_past else None
 
 
 class Retirer:
