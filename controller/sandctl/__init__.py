@@ -138,7 +138,7 @@ def __dir__() -> list[str]:
     return __all__
 
 
-if not TYPE_CHECKING:  # or a type checker would take any name for one of ours
+if not TYPE_CHECKING:  # hidden, or a type checker would accept any name
 
     def __getattr__(name: str) -> object:
         from importlib import import_module

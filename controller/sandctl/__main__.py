@@ -19,7 +19,7 @@ def run() -> None:
         main()
     except KeyboardInterrupt:
         sys.exit(_INTERRUPTED)
-    except RuntimeError as error:  # as Python 3.11 gives an interrupt while it makes a class
+    except RuntimeError as error:  # Python 3.11 wraps an interrupt that comes while it makes a class
         if not isinstance(error.__cause__, KeyboardInterrupt):
             raise
         sys.exit(_INTERRUPTED)

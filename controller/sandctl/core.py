@@ -48,7 +48,7 @@ class Core:
 
     @property
     def loop(self) -> asyncio.AbstractEventLoop:
-        """It starts on first need."""
+        """The event loop, which is started on first need."""
         self.require_open()
         with self._changed:
             if self._loop is None:
@@ -58,7 +58,10 @@ class Core:
             return self._loop
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
-        """From any thread but the loop's. On Ctrl-C it cancels the work, and waits for that to clean up."""
+        """Runs the work and waits for it, from any thread but the loop's.
+
+        On Ctrl-C it cancels the work, and waits for that to clean up.
+        """
         future, cancel = self._submit(work)
         try:
             interruptibly(future.exception)
@@ -70,7 +73,10 @@ class Core:
             raise
 
     async def awaited(self, work: Coroutine[Any, Any, T]) -> T:
-        """From any loop. A task that is cancelled cancels the work, and waits for that to clean up."""
+        """Awaits the work from any loop.
+
+        If the caller is cancelled, it cancels the work, and waits for that to clean up.
+        """
         if asyncio.get_running_loop() is self._loop and os.getpid() == self._pid:
             return await work
         future, cancel = self._submit(work)
@@ -84,7 +90,7 @@ class Core:
             raise
 
     def start(self, work: Coroutine[Any, Any, object]) -> None:
-        """From anywhere, for work that nobody waits for. Once the core is closed, it is dropped."""
+        """Starts the work from any thread, and does not wait for it. Once the core is closed, the work is dropped."""
         with suppress(ManagerClosed):
             self._submit(work)
 
@@ -123,7 +129,10 @@ class Core:
         return future, cancel
 
     async def blocking(self, call: Callable[P, T], /, *arguments: P.args, **options: P.kwargs) -> T:
-        """On the loop, for a call that blocks for a bounded time. If this is cancelled, a call that has begun goes on."""
+        """Runs a call on one of the core's threads.
+
+        The call must block only for a bounded time. If this is cancelled, a call that has begun goes on.
+        """
         future = concurrent.futures.Future[T]()
         with self._changed:
             self._jobs.append(
@@ -135,7 +144,7 @@ class Core:
                     start_thread("blocking", self._work)
                     self._threads += 1
             stranded = None if self._threads else self._jobs.pop()
-        if stranded:  # no thread can be had, as while Python exits
+        if stranded:  # no thread can be started, such as while Python exits
             stranded()
         return await asyncio.wrap_future(future)
 

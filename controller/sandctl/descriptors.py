@@ -1,4 +1,4 @@
-"""Each sandbox has sockets and connections, and the usual soft limit is 1,024 descriptors, or 256 on macOS."""
+"""Raises the limit on descriptors. Each sandbox needs several, and the usual soft limit is 1,024, or 256 on macOS."""
 
 import resource
 from contextlib import suppress

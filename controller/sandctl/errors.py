@@ -121,7 +121,7 @@ class OutcomeUnknown(WorkInterrupted):
 
 
 class ProtocolError(OutcomeUnknown):
-    """The sandbox sent what it may not."""
+    """The sandbox sent something that the protocol does not allow."""
 
 
 class FileError(SandctlError, OSError):
@@ -166,7 +166,7 @@ _FILE_ERRORS = {
 
 
 def file_error(name: str, path: str, detail: str = "") -> FileError:
-    """`name` is an errno's, and may be a sandbox's own invention."""
+    """The error for an errno's `name`. The name comes from a sandbox, so it may be unknown."""
     number = next((number for number, known in errno.errorcode.items() if known == name), errno.EIO)
     return _FILE_ERRORS.get(name, FileError)(number, detail or os.strerror(number), path)
 

@@ -13,7 +13,8 @@ def keep_from_children(connection: socket.socket) -> None:
 
 def _let_go() -> None:
     nothing = os.open(os.devnull, os.O_RDWR)
-    # Not closed, since the child's copy of the object would later close whatever has that number by then.
+    # They are replaced and not closed, since the child's socket object would later close whatever had that number by
+    # then.
     for descriptor in (connection.fileno() for connection in _private):
         if descriptor >= 0:
             os.dup2(nothing, descriptor, inheritable=False)

@@ -21,7 +21,7 @@ def interruptibly(wait: Callable[[float], T], impatience: type[Exception] = Time
 
 
 def start_thread(name: str, run: Callable[[], object]) -> threading.Thread:
-    """It keeps no program from exiting. Raises OSError where the process can have no more."""
+    """Starts a daemon thread. Raises OSError if the process can have no more threads."""
     thread = threading.Thread(target=run, name=f"sandctl-{name}", daemon=True)
     with needing_a_thread():
         thread.start()
@@ -30,7 +30,10 @@ def start_thread(name: str, run: Callable[[], object]) -> threading.Thread:
 
 @contextmanager
 def needing_a_thread() -> Iterator[None]:
-    """Also for a library's call that starts threads of its own."""
+    """Turns a failure to start a thread into an OSError.
+
+    It also suits a library's call that starts threads of its own.
+    """
     try:
         yield
     except RuntimeError:

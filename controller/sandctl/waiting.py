@@ -79,7 +79,7 @@ class Shared(Generic[T]):
 
 
 class KeptRead(Generic[T]):
-    """A read that outlives a caller who tires of waiting, since to cancel it would end what it reads from."""
+    """A read that goes on when its caller stops waiting, since cancelling it would end the stream that it reads from."""
 
     def __init__(self) -> None:
         self._reading: asyncio.Task[T] | None = None

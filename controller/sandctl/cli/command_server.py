@@ -1,8 +1,7 @@
 """The process that runs thin clients' commands, with the same code that would run in theirs.
 
-It is separate from the watcher, so that commands outlive the watcher. A watcher starts it on first need. It exits when
-it
-has been idle for a while, or when the watcher has gone and the last command has ended.
+It is separate from the watcher, so that commands outlive the watcher. A watcher starts it on first need. It exits
+when it has been idle for a while, or when the watcher has gone and the last command has ended.
 """
 
 import asyncio

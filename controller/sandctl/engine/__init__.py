@@ -1,4 +1,7 @@
-"""One Protocol for container engines, and an adapter for each. They are slow to import, so only one is."""
+"""One Protocol for container engines, and an adapter for each.
+
+Adapters are slow to import, so only the chosen one is.
+"""
 
 from collections.abc import Callable
 from importlib.util import find_spec
@@ -16,7 +19,7 @@ def local() -> Engine:
 
 
 def connect(owner: Owner, settings: Callable[[], ControllerSettings]) -> Engine:
-    """`settings` gives the controller's. No request is made until the first call."""
+    """The engine that the controller's `settings` choose. No request is made until its first call."""
     if settings()["backend"] != "kubernetes":
         return local()
     if find_spec("kubernetes") is None:

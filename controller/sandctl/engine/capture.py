@@ -15,8 +15,8 @@ from sandctl.ids import ContainerId
 
 _TICK = 0.1
 _KEPT_BYTES = 64 * 1024
-# The engine closes the pipe when this shell ends, and a daemon that then wrote to it would die. So once the
-# caller has heard of the end and let go, the pipe gets a reader. The command is the first to be killed for memory.
+# The engine closes the output pipe when this shell ends, and a daemon that then wrote to it would die. So once the
+# caller has disconnected, the shell leaves a reader on the pipe. If memory runs out, the command is killed first.
 # The shell's own "Killed" goes to stdout too, since on stderr it could arrive after the end.
 _TELL_END = """
 exec 2>&1
@@ -55,7 +55,7 @@ def capture(
 ) -> Captured:
     """`tick` is called while it waits, and may raise to give up. The process is not ended.
 
-    A daemon can hold the output open, and some engines wait for it. With `leaves_daemons` a shell tells of the end.
+    A daemon can hold the output open, and some engines wait for it. With `leaves_daemons`, a shell reports the exit.
     """
     token = token_hex(12)
     ending = re.compile(rb"%s (\d+)\.\n" % token.encode())
@@ -90,7 +90,7 @@ def capture(
 
 
 def _receive(connection: socket.socket, patience: float) -> bytes | None:
-    """Empty where nothing has come, and None at the end."""
+    """Returns b"" if nothing came in time, and None at the end of the stream."""
     connection.settimeout(patience)
     try:
         return connection.recv(READ_SIZE) or None

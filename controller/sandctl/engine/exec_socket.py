@@ -1,4 +1,4 @@
-"""Every engine's exec as a socket, so that waiting for it takes no thread where the engine has one to give.
+"""Presents any engine's exec as a socket. If the engine has a socket of its own, waiting for it takes no thread.
 
 Output comes as `framing` describes, input goes as it is, and a half-close ends the input.
 """
@@ -15,7 +15,7 @@ from sandctl.threads import start_thread
 
 
 def socket_of(process: Exec, *, tty: bool = False, has_input: bool = True) -> tuple[socket.socket, bytes]:
-    """And what has been read from it already. Close the process first, and then the socket."""
+    """Returns the socket, and any bytes already read from it. Close the process first, and then the socket."""
     if taken := process.take_socket():
         return taken
     near, far = socket.socketpair()

@@ -8,7 +8,7 @@ READ_SIZE = 120 * 1024
 
 
 class Splitter:
-    """It holds back nothing but a part of a header. A terminal has one stream, and no headers."""
+    """Splits the bytes by stream, holding back only a partial header. A terminal has one stream, and no headers."""
 
     def __init__(self, *, tty: bool = False) -> None:
         self._header = b""
@@ -27,9 +27,7 @@ class Splitter:
                 self._header += piece
                 if len(self._header) == HEADER.size:
                     stream, self._left = HEADER.unpack(self._header)
-                    self._stream, self._header = (
-                        1 if stream == 1 else 2,
-                        b"",
-                    )  # a third has the engine's errors
+                    # A third stream carries the engine's own errors, which count as stderr.
+                    self._stream, self._header = 1 if stream == 1 else 2, b""
             at += len(piece)
         return pieces

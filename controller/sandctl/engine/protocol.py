@@ -18,7 +18,7 @@ Phase = Literal["pending", "current", "old"]
 """Being set up; taking new work; or finishing the work that it has."""
 Status = Literal["starting", "running", "paused", "stopped"]
 Outlook = Literal["fine", "no room", "hopeless"]
-"""Whether waiting will see it run."""
+"""Whether a container that is starting will run if we wait."""
 Progress = Callable[[str], None]
 STDOUT, STDERR = 1, 2
 INSTANCE = "sandctl.instance"
@@ -74,7 +74,7 @@ class Request:
     mounts: Sequence[Mount]
     volume: str | None = None
     mapped: bool = False
-    """Its user is the caller. See `Capabilities.maps_user`."""
+    """Whether the container's user is mapped to the caller. See `Capabilities.maps_user`."""
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ class Details:
 
 @dataclass(frozen=True)
 class Usage:
-    """What a container uses now, and all the processor's time that it has had. None is not known."""
+    """What a container uses now, and all the processor time that it has had. None means unknown."""
 
     cpu_seconds: float | None = None
     memory: int | None = None
@@ -155,9 +155,9 @@ class Exec(Protocol):
     """A process in a container. One thread may read while another writes."""
 
     def take_socket(self) -> tuple[socket.socket, bytes] | None:
-        """Before any `read`: its plain socket, which `exec_socket` describes, and what has been read from it.
+        """Returns the plain socket, which `exec_socket` describes, and any bytes already read from it.
 
-        None where it has none. The socket then stands in for `read` and `write`.
+        Call it before any `read`, and then use the socket instead of `read` and `write`. None means that there is none.
         """
 
     def read(self) -> tuple[int, bytes] | None:
@@ -191,7 +191,10 @@ class Engine(Protocol):
 
     @property
     def mounts_folders(self) -> bool:
-        """Without it, all private storage is in volumes. Unlike `capabilities`, it asks nothing of the engine."""
+        """Whether it can mount host folders.
+
+        If not, all private storage is in volumes. Unlike `capabilities`, this asks nothing of the engine.
+        """
 
     @property
     def address(self) -> str:
@@ -205,7 +208,10 @@ class Engine(Protocol):
     def capabilities(self) -> Capabilities: ...
 
     def containers(self, labels: Mapping[str, str | None], *, stopped: bool = True) -> list[Container]:
-        """Those made by `create` that have all of `labels`; None matches any value. With `stopped`, those too."""
+        """The containers made by `create` that have all of `labels`, where None matches any value.
+
+        `stopped` includes stopped ones.
+        """
 
     def inspect(self, container_id: ContainerId) -> Details: ...
 
@@ -258,12 +264,15 @@ class Engine(Protocol):
     def tag(self, image_id: str, name: str) -> None: ...
 
     def untag(self, name: str) -> bool:
-        """An image goes with its last name. False where a container keeps it from going."""
+        """Removes the name, and the image if that was its last. Returns False if a container keeps it from going."""
 
     def audit(self, *, mend: bool) -> str | None:
-        """What is wrong with whatever the instance's containers share. With `mend`, what it can't put right."""
+        """What is wrong with what the instance's containers share, such as a NetworkPolicy.
+
+        With `mend`, it repairs what it can, and reports the rest.
+        """
 
     def release(self, instance_id: str) -> bool:
-        """Removes that, once the instance has no container. Whether there was any."""
+        """Removes what the instance's containers shared, once none is left. Returns whether there was anything."""
 
     def close(self) -> None: ...

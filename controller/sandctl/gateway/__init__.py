@@ -1,1 +1,1 @@
-"""Sockets: those of each sandbox, and the one by which other processes reach the watcher."""
+"""What a sandbox may reach through its sockets: tools, allowed hosts, credentials and its browser."""

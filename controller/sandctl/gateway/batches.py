@@ -32,7 +32,7 @@ def error_line(request: object, code: int, reason: str) -> bytes:
 
 
 class Batch:
-    """Holds its answers, at its sandbox's expense, until they can all go in one array."""
+    """Holds a batch's answers until they can all go in one array. They count against the sandbox's quota."""
 
     def __init__(self, budget: Quota, most: int) -> None:
         self.awaited: set[types.RequestId] = set()

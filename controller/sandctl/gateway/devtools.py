@@ -1,4 +1,4 @@
-"""Joins a sandbox to its own browser's DevTools port. Which browser follows from the socket alone."""
+"""Joins a sandbox to its own browser's DevTools port. The socket that it calls on decides which browser that is."""
 
 import asyncio
 import socket

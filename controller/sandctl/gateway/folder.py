@@ -31,7 +31,8 @@ def contents() -> dict[str, bytes]:
     }
     files["process_name.py"] = Path(process_name.__file__).read_bytes()
     files |= {"bridge": _BRIDGE.encode(), "mcp.json": json.dumps(_CLIENT_CONFIG, indent=2).encode() + b"\n"}
-    # Last, and named for the rest, so that one listing tells whether an upgrade has changed them.
+    # The stamp is written last, and named for the other files' content, so that one listing tells whether an upgrade
+    # has changed them.
     return files | {f".{zlib.crc32(b''.join(files.values())):08x}": b""}
 
 
@@ -40,7 +41,7 @@ def mode_of(name: str) -> int:
 
 
 def names_for(user: str | None) -> dict[str, bytes]:
-    """Entries for a user by number, whom the image may not know. sandctl's own images read them."""
+    """The passwd and group files for a numeric user, whom the image may not know. sandctl's own images read them."""
     uid, _, gid = (user or "").partition(":")
     if not (uid.isdigit() and gid.isdigit()):
         return {}
@@ -63,7 +64,7 @@ def is_whole(folder: str) -> bool:
 def furnish(folder: str, user: str | None = None) -> None:
     names = set(os.listdir(folder))
     outdated = {} if names.issuperset(contents()) else contents()
-    # Or a return to that version would take these files for its own.
+    # Remove old stamps, or a downgrade to that version would mistake these files for its own.
     for stamp in filter(_STAMP.fullmatch, names.difference(contents())):
         remove_file(os.path.join(folder, stamp))
     for name, content in (names_for(user) | outdated).items():

@@ -47,15 +47,18 @@ class Gate:
         socket_name: str = "",
         key: SandboxKey | None = None,
     ) -> None:
-        """It is known by its socket folder's name. An agent on the host has none, and is given its `key`."""
+        """A container is known by its socket folder's name.
+
+        An agent on the host has no folder, and gives its `key` instead.
+        """
         self.connections, self.calls, self.bytes, self.streams = Quota(), Quota(), Quota(), Quota()
         self.share = share
         self.followers: set[Callable[[], None]] = set()
         """Called whenever the policy may have changed."""
         self.checker = ThreadPoolExecutor(1, "sandctl-check")
-        """For its large arguments. One thread, so that it can only ever keep itself waiting."""
+        """Validates the container's large arguments. The thread is its own, so that it can delay no other sandbox."""
         self.waiting = ThreadPoolExecutor(8, "sandctl-wait")
-        """For its lookups and its browser's start, which likewise hold up no other sandbox."""
+        """Runs the container's lookups and starts its browser, likewise without delaying other sandboxes."""
         self._state = state
         self._socket_name = socket_name
         self._now = now
@@ -64,7 +67,7 @@ class Gate:
 
     @property
     def key(self) -> SandboxKey:
-        # A spare's changes when it is claimed.
+        # A spare's key changes when it is claimed, so it is looked up each time.
         if self._key is None or self._key.is_spare:
             claim = self._state.claims.by_id(storage_named_by(self._socket_name))
             self._key = claim.key if claim else None
@@ -115,7 +118,7 @@ class Gate:
         self._state.events.add(self._now(), kind, self.key, name, outcome, duration, reason, **details)
 
     async def store_notes(self) -> None:
-        """So that other processes can read them."""
+        """Writes the noted events to the ledger, so that other processes can read them."""
         await asyncio.get_running_loop().run_in_executor(
             self.waiting, self._state.database.flush, _STORING_PATIENCE
         )
@@ -127,7 +130,7 @@ class Gate:
 
     @contextmanager
     def working(self) -> Iterator[ContainerId | None]:
-        """The container counts as busy, and then its sandbox as just used."""
+        """Counts the container as busy during the block, and its sandbox as just used afterwards."""
         container_id = self.container()
         lease = self._state.locks.lease(container_id) if container_id else None
         try:

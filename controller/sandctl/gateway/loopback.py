@@ -33,7 +33,7 @@ class Loopback:
         env, sockets = {}, {}
         # A loopback name that is allowed means the host's, and so must go through the proxy.
         own = [name for name in _LOCAL_NAMES if not target.egress.lists(name)]
-        # With both names taken, this one still leads to the sandbox's own loopback.
+        # If both IPv4 names lead to the host, 0.0.0.0 still reaches the sandbox's own loopback.
         own = own if set(own) - {"::1"} else ["0.0.0.0", *own]
         if target.settings["egress.allow"] or target.credentials:
             sockets[PROXY_PORT] = EGRESS_SOCKET

@@ -32,7 +32,7 @@ class Permit:
 
     def _had_tool(self, ceiling: Grant, name: str, kind: Kind) -> bool:
         def matches(field: str) -> list[bool]:
-            """For each agent, since a shared sandbox has several."""
+            """Whether each agent's list matches the tool. A shared sandbox has several agents."""
             lists = (rules for key, rules in ceiling.reach.items() if key.startswith(field))
             return [bool(first_match(rules_of(rules), name)) for rules in lists]
 
@@ -50,7 +50,10 @@ class Permit:
         return self.ceiling is None or self.ceiling.reach.get(field) == now.get(field)
 
     def has_browser(self) -> bool:
-        """It shares the browser with its successor, and could reach through it whatever that has gained."""
+        """A revoked container loses its browser if the browser's settings have changed.
+
+        It shares the browser with its successor, and could use any access that has been added.
+        """
         is_allowed = self.target.browser is not None and self.tool("browser", "built-in").allowed
         return is_allowed and self._is_unchanged("browser")
 
@@ -73,7 +76,7 @@ class Permit:
         return [self.target.egress, Egress([*self.ceiling.reach.get("egress.allow", ()), *recipients])]
 
     def allows_any_request(self, host: str, port: int) -> bool:
-        """By `egress.allow`, and not only through a credential."""
+        """Whether `egress.allow` lists the host, so that requests need not match a credential's rules."""
         had = [Egress(self.ceiling.reach.get("egress.allow", ()))] if self.ceiling else []
         return all(hosts.allows_name(host, port) for hosts in (self.target.listed_egress, *had))
 

@@ -23,7 +23,10 @@ async def send(connection: socket.socket, data: bytes) -> None:
 
 
 class HalfOpen:
-    """Once one side has ended, the other may never notice. It gets `patience` from its last sign of life."""
+    """A deadline for a connection that one side has ended.
+
+    The other may never notice, so it gets `patience` from its last sign of life.
+    """
 
     def __init__(self, patience: float) -> None:
         self.deadline = asyncio.timeout(None)

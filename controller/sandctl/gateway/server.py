@@ -44,13 +44,16 @@ _RAISE_LIMIT = "raise `ulimit -n` for the process that runs sandctl"
 
 
 def _most_in_all() -> int:
-    """Each takes up to three descriptors, and the process that serves them needs some for itself."""
+    """The most connections that this process serves.
+
+    Each takes up to three descriptors, and the process needs some for itself.
+    """
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return limit // 4 if limit > 0 else 2**20
 
 
 def _turn_away(connection: socket.socket, reason: str) -> None:
-    """A client keeps its MCP connection for hours, so another is not left to wait for its place."""
+    """Refuses the connection at once. Clients keep MCP connections for hours, so waiting for a place would not help."""
     refusal = {"jsonrpc": "2.0", "id": None, "error": {"code": TOO_MANY, "message": reason}}
     with connection, suppress(OSError):
         connection.send(json.dumps(refusal).encode() + b"\n")
@@ -150,7 +153,10 @@ class Server:
             self._loop.add_reader(listener, accept)
 
     def _has_room_for_a_stream(self, gate: Gate) -> bool:
-        """A sandbox's share is a quarter. Where that is too few, it may borrow, but never the last places."""
+        """A sandbox may use a quarter of all connections.
+
+        If that is too few it may borrow more, but never the last ones.
+        """
         most, taken = _most_in_all(), len(self._tasks)
         if gate.streams.used <= most // 4:
             return taken < most - most // 16  # the rest are for tools
@@ -163,7 +169,8 @@ class Server:
             self._following = self._loop.call_later(_FOLLOW_EVERY, self._follow)
 
     async def _guarded(self, connection: socket.socket, gate: Gate, work: Coroutine[Any, Any, None]) -> None:
-        # Only from its second step on, so that a connection over the limit is turned away without waiting.
+        # Fair scheduling starts only after the first step, so a connection over the limit is turned away without
+        # waiting.
         whose.set(gate.share)
         with connection:
             try:
@@ -204,7 +211,7 @@ class Server:
     ) -> None:
         if not gate.streams.take(1, MOST_STREAMS):
             gate.note_flood("egress", "too many connections")
-            if gate.streams.take(1, 2 * MOST_STREAMS):  # past that, not even an answer
+            if gate.streams.take(1, 2 * MOST_STREAMS):  # past twice the limit, don't even answer
                 reason = f"this sandbox already has {MOST_STREAMS} connections"
                 serve = partial(refuse, connection, 429, reason)
             else:
@@ -225,7 +232,10 @@ class Server:
         return self._toolbox
 
     def serve_own_tools(self, connection: socket.socket, key: SandboxKey) -> None:
-        """The other direction: only this process's tools, as the sandbox's built-in ones. Returns at the end."""
+        """Serves an agent on the host until it hangs up.
+
+        It gets only this process's tools, as the sandbox's built-in ones.
+        """
 
         async def serve() -> None:
             (await self._tools()).built_in_only = True

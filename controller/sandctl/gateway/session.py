@@ -28,7 +28,10 @@ from sandctl.gateway.tools.toolbox import Toolbox
 from sandctl.gateway.weighing import BYTES_PER_VALUE, MOST_VALUES, id_in, values_in
 
 MOST_HELD = 4 * LONGEST_MESSAGE
-"""Of one sandbox's messages, half read or unanswered, over all its connections. Parsed values count too."""
+"""The most bytes held for one sandbox's half-read or unanswered messages, over all its connections.
+
+Parsed values count too.
+"""
 _HEAVIEST_KEPT = 256 * 1024
 _MOST_UNANSWERED = 256
 _MOST_SUBSCRIPTIONS = 8
@@ -58,7 +61,7 @@ class Session:
         self._writing = asyncio.Lock()
         self._unanswered: dict[types.RequestId, int] = {}
         self._in_hand = 0
-        """What the line that is being taken has been charged, less what its requests have taken over."""
+        """The bytes charged for the current line, less those that have been passed on to its requests."""
         self._answered = asyncio.Event()
         self._bus = InMemorySubscriptionBus()
         self._batches: set[Batch] = set()
@@ -84,7 +87,10 @@ class Session:
                 batch.release()
 
     async def _serve(self, stateless: bool, *, task_status: TaskStatus[None]) -> None:
-        """The SDK keeps to the era of the first request, but a client may probe in one and go on in the other."""
+        """Runs one SDK server for the stateless protocol or for the handshake one.
+
+        A server keeps to the kind of its first request, but a client may probe in one and go on in the other.
+        """
         server: Server[Any] = Server(
             "sandctl",
             version=_version(),
@@ -99,7 +105,7 @@ class Session:
             async with anyio.create_task_group() as group:
                 group.start_soon(server.run, inbound, outbound, options)
                 task_status.started()
-                # Closed before the server has ended, or its last words would wait for a reader.
+                # Close this before the server has ended, or its last messages would wait for a reader.
                 with from_server:
                     async for sent in from_server:
                         await self._answer(sent.message)
@@ -154,7 +160,7 @@ class Session:
                     if is_end:
                         line, held, dropping = bytes(held), bytearray(), False
                         yield line
-                # Neither reading nor parsing need wait, and other sandboxes must have their turn.
+                # Reading and parsing may never block, so yield to the other sandboxes.
                 await asyncio.sleep(0)
                 data = await self._loop.sock_recv(self._connection, 256 * 1024) or (b"\n" if held else b"")
         finally:
@@ -210,7 +216,7 @@ class Session:
         if line.strip() and (message := await self._admit(line, batch)):
             if (stateless := _is_stateless(message)) not in self._inboxes:
                 await self._group.start(self._serve, stateless)
-            # Only a request shows its era, and a cancellation may be meant for either.
+            # Only a request shows which protocol it uses, so anything else goes to both servers.
             for era in [stateless] if isinstance(message, types.JSONRPCRequest) else list(self._inboxes):
                 await self._inboxes[era].send(SessionMessage(message))
         while len(self._unanswered) >= _MOST_UNANSWERED:

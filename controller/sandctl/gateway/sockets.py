@@ -66,7 +66,7 @@ class Sockets:
         return self._server is not None and self._server.serves(folder)
 
     def served(self, folder: str) -> bool | None:
-        """None where it is not, and no watcher runs that should."""
+        """Whether the folder's sockets are served. None means that they are not, but that no watcher runs to do so."""
         if self.watching:
             return self._is_ours(folder)
         return answers(folder) or (False if self._state.locks.watcher().held_exclusively() else None)
@@ -75,7 +75,7 @@ class Sockets:
         return self._served.get(folder)
 
     def serve(self, key: SandboxKey, folder: str, *, needed: bool = False) -> None:
-        """The watcher always does. Another process does where it is `needed`, and nobody else does."""
+        """Serves the folder if this process is the watcher, or if that is `needed` and nobody else serves it."""
         if self.watching or (needed and not answers(folder)):
             self._take(key, folder)
 
@@ -88,7 +88,10 @@ class Sockets:
                 self.server.serve(folder)
 
     def hold(self, key: SandboxKey, folder: str) -> None:
-        """Where no watcher runs, for a process that is using the sandbox. At first its own tools win the socket."""
+        """Serves the folder of a sandbox that this process is using, when no watcher runs.
+
+        On the first call, a process with tools of its own takes the socket over.
+        """
         is_first = folder not in self._held
         self._held.add(folder)
         if not self._is_ours(folder) and ((is_first and self.registered.tools) or not answers(folder)):
@@ -101,7 +104,10 @@ class Sockets:
                 self._withdraw([folder])
 
     def keep(self, key: SandboxKey, folders: Collection[str]) -> None:
-        """After the sandbox's sync: `folders` are those of its containers that are up."""
+        """Stops serving the sandbox's other folders, after its sync.
+
+        `folders` are those of its containers that are up.
+        """
         with self._lock:
             kept = folders if self.watching else self._held.intersection(folders)
             self._withdraw(

@@ -19,7 +19,7 @@ class Share:
 
 
 whose: ContextVar[Share | None] = ContextVar("whose", default=None)
-"""A task sets it to wait for that sandbox's turns. The tasks that it starts then do too."""
+"""A task sets this to run in that sandbox's turns. The tasks that it starts inherit it."""
 
 
 class FairLoop(asyncio.SelectorEventLoop):

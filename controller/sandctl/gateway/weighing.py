@@ -20,13 +20,16 @@ def values_in(line: bytes) -> int:
 
 
 def id_in(line: bytes) -> object:
-    """Of a request that is refused. Most clients put it first or last, where it is found with no parsing."""
+    """Finds the id of a request that is refused.
+
+    Most clients put it first or last, where it is found with no parsing.
+    """
     with suppress(ValueError, RecursionError, TypeError, KeyError):
         if found := _ID_FIRST.match(line[:512]) or _ID_LAST.search(line[-512:]):
             return json.loads(found[1])
         if values_in(line) > MOST_VALUES:
             return None
-        # As UTF-8, which is how it was counted.
+        # Decode it as UTF-8, which is how its values were counted.
         if isinstance(request := json.loads(line.decode(errors="replace"))["id"], str | int):
             return request
     return None

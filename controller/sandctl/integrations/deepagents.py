@@ -32,7 +32,7 @@ def _absolute(path: str) -> str:
 
 
 class SandctlBackend(BaseSandbox):
-    """`timeout` is for a command that the agent gives none."""
+    """`timeout` applies to commands for which the agent gives none."""
 
     def __init__(self, box: Sandbox | AsyncSandbox, *, timeout: float | None = 600) -> None:
         self._box = as_blocking(box) if isinstance(box, AsyncSandbox) else box

@@ -189,10 +189,7 @@ class Dispatcher:
                 self._queue_what_is_left(key, wish, outcome)
                 if self._watcher:
                     self._watcher(key, wish, outcome)
-            except (
-                SandctlError,
-                OSError,
-            ):  # such as running out of descriptors, which must not lose the key
+            except (SandctlError, OSError):  # a shortage of descriptors must not lose the key
                 self.queue.add(key, "upkeep", _FIRST_BACKOFF)
         if not wishes and key not in self._tickets:
             await self._context.core.blocking(self._room.forget, key)

@@ -153,9 +153,8 @@ class Meter:
                 self._state.records.retire(container_id, Retirement(0, True, reason), now)
             else:
                 disk.end_writers(context, container_id, everything=strikes == _STRIKES_FOR_ALL_WORK)
-        if (
-            since := self._state.notes.disk(key)
-        ) and since.least:  # a caller counted it while the work still wrote
+        # A caller may have counted the files while the work was still writing.
+        if (since := self._state.notes.disk(key)) and since.least:
             self._state.notes.write(key, replace(since, least=None))
         self._state.events.add(now, "action", key, "end work", "done", reason=reason)
         context.reporter.warning("running work was ended", sandbox=key, reason=reason)

@@ -154,9 +154,8 @@ def undo(context: Context, undoing: Undoing) -> None:
                 "the policy or an image changed meanwhile, so nothing was undone; run this again"
             )
         book, revision = state.rollouts.read(), state.rollouts.read().revision(undoing.undo.to)
-        if (
-            revision and book.outcome(revision) == "halted"
-        ):  # it was asked for by its number, so it gets another trial
+        # A halted revision can only have been asked for by its number, so it gets another trial.
+        if revision and book.outcome(revision) == "halted":
             kept = {
                 name: one
                 for name, one in book.rollouts.items()

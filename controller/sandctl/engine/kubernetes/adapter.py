@@ -61,7 +61,7 @@ def _hinted() -> Iterator[None]:
 
 
 def _require_as_asked(pod: Json, asked: Limits) -> None:
-    """A cluster's admission may have added to it."""
+    """Raises if the cluster's admission control has added a token or a limit to the Pod."""
     if pods.has_token(pod):
         raise EngineError(
             "its Pod was given a token; take the cloud role from the namespace's default service account"
@@ -86,7 +86,7 @@ class KubernetesEngine:
     mounts_folders = False
 
     def __init__(self, owner: Owner, settings: Callable[[], ControllerSettings]) -> None:
-        """`settings` gives the controller's, as they now are."""
+        """`settings` returns the controller's current settings."""
         self._settings = settings
         self._client = Client(settings()["kubernetes.context"], settings()["kubernetes.namespace"])
         self._fence = Fence(self._client, owner)
@@ -167,7 +167,8 @@ class KubernetesEngine:
                 "name": name,
                 "labels": labels,
                 "annotations": marks | manifests.NOTES | {manifests.NODES: manifests.choice_of_nodes(body)},
-                # Amazon's network plugin may pass over a Pod with no owner. With two, deleting either leaves it be.
+                # Amazon's network plugin may ignore a Pod with no owner. With two owners, deleting either one leaves
+                # the Pod alone.
                 "ownerReferences": manifests.owned_by(*filter(None, (claim, fence))),
             }
             pod = self._client.call("POST", "pods", {"metadata": meta, "spec": body})
@@ -187,7 +188,7 @@ class KubernetesEngine:
     ) -> None:
         bare, patience = manifests.bare_pod(spec, 0), self._settings()["rollout.startTimeout"]
         nodes = manifests.choice_of_nodes(bare)
-        # Otherwise they would be drained to make way for a Pod that no node takes.
+        # Check for a node first, or the predecessors would be drained to make way for a Pod that no node takes.
         if any(pod["metadata"]["annotations"].get(manifests.NODES, "") != nodes for pod in predecessors):
             self._scout.require_a_node(bare, fence, patience)
 
@@ -261,7 +262,7 @@ class KubernetesEngine:
         return name
 
     def image_content(self, image_id: str) -> None:
-        """It is not known, for the same reason."""
+        """The content is unknown, since each node has images of its own."""
 
     def pull(self, name: str, progress: Progress, platform: str | None = None) -> None:
         raise ImageError("a cluster's nodes pull their own images")
@@ -314,7 +315,7 @@ class KubernetesEngine:
         selector = manifests.selector({INSTANCE: instance_id})
         if not selector or self.containers({INSTANCE: instance_id}):
             return False
-        # The Pods are those of a trial that was cut short.
+        # Any Pods that remain were left by a NetworkPolicy trial that was cut short.
         found = [
             (kind, one) for kind in ("pods", "networkpolicies") for one in self._client.all(kind, selector)
         ]

@@ -55,7 +55,10 @@ class Client:
 
     @cached_property
     def _is_own_cluster(self) -> bool:
-        """As for kubectl, a Pod's service account comes last. Decided once, so that no login changes it."""
+        """Whether to use this Pod's service account, which is the last choice, as for kubectl.
+
+        It is decided once, so that a later login can't change it.
+        """
         if os.environ.get("KUBECONFIG") or self._context or not _OWN_NAMESPACE.exists():
             return False
         return _current_context(_USUAL_FILE) is None
@@ -92,7 +95,7 @@ class Client:
         return configuration, self._namespace
 
     def _log_in_as_pod(self, configuration: Any) -> str:
-        """Gives the namespace."""
+        """Loads the service account's credentials, and returns the namespace."""
         try:
             config.load_incluster_config(configuration)
             return self._namespace or _OWN_NAMESPACE.read_text().strip()
@@ -117,7 +120,8 @@ class Client:
     def _rest(self) -> Any:
         self.configuration.proxy_ssl_context = self._tls
         rest = RESTClientObject(self.configuration)
-        # It takes no context. Given the files too, urllib3 would load them into ours at each connection.
+        # The client has no option for a TLS context. Its files are cleared, or urllib3 would load them into ours at
+        # each connection.
         rest.pool_manager.connection_pool_kw.update(
             ssl_context=self._tls, ca_certs=None, cert_file=None, key_file=None
         )
@@ -172,7 +176,10 @@ class Client:
             raise
 
     def all(self, kind: str, selector: str = "") -> list[Json]:
-        """A listing that expires between its pages starts again: half of one must never pass for the whole."""
+        """Lists every page.
+
+        If the listing expires between pages it starts again, so that a part is never taken for the whole.
+        """
         found: list[Json] = []
         token, restarts = "", 0
         while True:
@@ -197,7 +204,7 @@ class Client:
 
     @cached_property
     def _tls(self) -> ssl.SSLContext:
-        """For every connection. It verifies the chain and the name as kubectl does, on any Python."""
+        """The TLS context for every connection. It verifies the chain and the name as kubectl does, on any Python."""
         configuration = self.configuration
         context = ssl.create_default_context(cafile=configuration.ssl_ca_cert)
         # Python 3.13 asks for extensions that an older cluster's certificates lack, and it keeps them for life.
@@ -211,7 +218,10 @@ class Client:
         return context
 
     def upgrade(self, path: str, **params: Any) -> Any:
-        """Not by the client's own `stream`, which connects with no deadline and keeps a copy of all output."""
+        """Opens a WebSocket.
+
+        The client's own `stream` is not used, since it connects with no deadline and keeps a copy of all output.
+        """
         configuration, url = self.configuration, self._url(path, params)
 
         def attempt() -> websocket.WebSocket:
@@ -231,7 +241,7 @@ class Client:
         return self._patiently(attempt)
 
     def _patiently(self, attempt: Callable[[], Any]) -> Any:
-        """A request that is turned away for load or for its login was not carried out, so any may be sent again."""
+        """Retries a request that was refused for load or for its login. That is safe, since it was not carried out."""
         waits, renewed = 0, False
         while True:
             try:
@@ -299,7 +309,7 @@ class _Declined(Exception):
 
 
 def _current_context(files: str) -> str | None:
-    """The first file's that has one, as for kubectl. The client would take the last one's."""
+    """The current context of the first file that sets one, as for kubectl. The client would take the last file's."""
     for path in filter(os.path.exists, map(os.path.expanduser, files.split(os.pathsep))):
         if name := dict(yaml.safe_load(Path(path).read_bytes()) or {}).get("current-context"):
             return str(name)
@@ -307,7 +317,7 @@ def _current_context(files: str) -> str | None:
 
 
 def _contexts(files: str, wanted: str | None) -> tuple[dict[str, Json], str]:
-    """By name, with the name to use. The client's own listing fails where no context is current."""
+    """The contexts by name, and the name to use. The client's own listing fails if no context is current."""
     merged = config.kube_config.KubeConfigMerger(files).config
     if merged is None:
         raise _NoContext("there is no such file")

@@ -36,7 +36,7 @@ class PodEvents:
         )
 
     def __iter__(self) -> Iterator[Event]:
-        """Ends where the cluster has forgotten its place (410), which has the loop list again."""
+        """Ends if the cluster has forgotten the watch's position (410), which makes the watcher list again."""
         with suppress(EngineError):
             while not self._closed.is_set():
                 for change in self._changes():

@@ -74,7 +74,7 @@ def start(
         with suppress(EngineError):  # it has ended already, and its output says why
             process.write(words)
         return process
-    # A terminal would echo them, so they go ahead by a file in the Pod's memory.
+    # A terminal would echo the arguments and variables, so they are sent ahead in a file in the Pod's memory.
     path = f"/dev/shm/.sandctl-{token_hex(8)}"
     ahead = start(client, pod, ["/bin/sh", "-c", f"cat >{path}"], {}, None, False)
     try:
@@ -129,7 +129,10 @@ class _Duplex:
         return bool(waiting.poll(seconds * 1000))
 
     def close(self) -> None:
-        """Wakes both threads. The descriptor goes with the last of them, so that neither meets a reused one."""
+        """Wakes both threads.
+
+        The descriptor is closed only when both have let go, so that neither uses a recycled one.
+        """
         with suppress(OSError):
             socket.socket.shutdown(self._connection, socket.SHUT_RDWR)
 
@@ -173,7 +176,7 @@ class PodExec:
         return None
 
     def _ended(self, outcome: dict[str, Any]) -> bytes | None:
-        """The runtime's message, where it could not start the process."""
+        """Records the exit code. Returns the runtime's message if it could not start the process."""
         causes = {c.get("reason"): c.get("message") for c in outcome.get("details", {}).get("causes", ())}
         if outcome.get("status") == "Success" or "ExitCode" in causes:
             self._code = int(causes.get("ExitCode", 0))

@@ -1,4 +1,7 @@
-"""An instance's deny-all NetworkPolicy. Being named for the instance, it is also its claim on the namespace."""
+"""An instance's deny-all NetworkPolicy.
+
+It is named for the instance, so it also marks the namespace as in use by it.
+"""
 
 import threading
 import time
@@ -26,7 +29,7 @@ class Fence:
         self._client = client
         self._owner = owner
         name = manifests.object_name(owner.name)
-        # So that two names that differ only in what a cluster can't spell are still two.
+        # The checksum keeps two names apart if they differ only in characters that a cluster does not allow.
         self._path = f"networkpolicies/sandctl-{name}" + f".{crc32(owner.name.encode()):08x}" * (
             name != owner.name
         )
@@ -85,7 +88,10 @@ class Fence:
                 )
 
     def require_enforced(self, found: Json, nodes: str, is_enforced: Callable[[Json], bool]) -> None:
-        """`found` is what `put_up` gave. Nodes may differ, so a proof holds only for its choice of `nodes`."""
+        """Raises unless a trial has shown that the policy is enforced.
+
+        `found` is what `put_up` returned. Nodes may differ, so a proof holds only for its choice of `nodes`.
+        """
         note = f"{_PROVEN_AT}.{nodes}" if nodes else _PROVEN_AT
         if _is_proven(found, note):
             return

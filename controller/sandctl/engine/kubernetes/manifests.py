@@ -14,7 +14,7 @@ from sandctl_policy.spec import HOME, OWN_IMAGE, SOCKETS, ContainerSpec, Limits,
 CONTAINER, PREPARER, GATE = "sandbox", "folders", "sandctl.start"
 NAME, READY, NETWORK = "sandctl.container", "sandctl.ready", "sandctl.network"
 INSTANCE_NAME = "sandctl.name"
-# A note of its choice of nodes as it was asked for, since a cluster adds tolerations of its own.
+# This annotation records the choice of nodes as it was asked for, since a cluster adds tolerations of its own.
 NODES = "sandctl/nodes"
 NOTES = {
     "kubectl.kubernetes.io/default-container": CONTAINER,
@@ -33,7 +33,7 @@ SERVICE_VARIABLES = [
 ]
 _LABEL_VALUE = re.compile(r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?", re.ASCII)
 _STOP_SECONDS = 5
-# What stands for a lifted limit in a request. A Pod that requests nothing is the first to be evicted.
+# Requests are based on these when a limit is lifted, since a Pod that requests nothing is the first to be evicted.
 _NOMINAL_MEMORY, _NOMINAL_CPUS = 2**31, 1
 SMALL = {side: {"memory": "128Mi", "cpu": "200m"} for side in ("limits", "requests")}
 
@@ -56,7 +56,7 @@ def is_pod_name(name: str, text: str) -> bool:
 
 
 def selectable(labels: Mapping[str, str | None]) -> dict[str, str]:
-    """Those that the cluster takes as labels. All of them are kept as annotations."""
+    """The labels whose values a cluster accepts. The full set is kept as annotations."""
     return {name: value for name, value in labels.items() if value and _LABEL_VALUE.fullmatch(value)}
 
 
@@ -142,7 +142,7 @@ def bare_pod(spec: ContainerSpec, reserve: float) -> Json:
 def sandbox_pod(
     name: str, spec: ContainerSpec, mounts: list[Mount], claim: str | None, node: str | None, reserve: float
 ) -> Json:
-    """Gated, so that it waits for `start`. Its variables are in a Secret of the same name."""
+    """The Pod has a scheduling gate, so that it waits for `start`. Its variables are in a Secret of the same name."""
     pod = bare_pod(spec, reserve)
     volumes: list[Json] = (
         [{"name": "storage", "persistentVolumeClaim": {"claimName": claim}}] if claim else []
@@ -163,7 +163,8 @@ def sandbox_pod(
         for number, key in enumerate(spec.env)
     ]
     if claim and not node:
-        # The kubelet would make them as root, and tar, cp and git all expect their user to own them.
+        # Make the folders first. The kubelet would make them as root, and tar, cp and git expect their user to own
+        # them.
         command = [
             "/bin/sh",
             "-c",

@@ -39,7 +39,7 @@ def container_of(pod: Json) -> Container | None:
         return None
     phase: Phase = "old" if meta.get("deletionTimestamp") else _PHASES[ready]
     status, reason, _ = _condition(pod)
-    # As it was asked for, since a cluster's admission may rewrite the name for a mirror.
+    # Prefer the image's name as it was asked for, since a cluster's admission may rewrite it for a mirror.
     image = labels.get("sandctl.image") or _own(pod["spec"]["containers"])["image"]
     return Container(meta["name"], name, phase, status, image, created_at(meta), labels, reason)
 
@@ -75,7 +75,7 @@ def claim_of(pod: Json) -> str | None:
 
 
 def lacks_only_room(refusal: str) -> bool:
-    """Whether a quota refused it, and would not once others had gone."""
+    """Whether a quota refused the Pod, but would accept it once other Pods had gone."""
     if not (found := re.search(r"exceeded quota: .*requested: (\S+), used: .*limited: (\S+)", refusal)):
         return False
     asked, most = (dict(entry.split("=") for entry in amounts.split(",")) for amounts in found.groups())
@@ -83,12 +83,12 @@ def lacks_only_room(refusal: str) -> bool:
 
 
 def _own(entries: list[Json]) -> Json:
-    """A cluster may add containers of its own."""
+    """The sandbox's own entry, since a cluster may add containers of its own."""
     return next((entry for entry in entries if entry["name"] == manifests.CONTAINER), {})
 
 
 def _state(pod: Json) -> Json:
-    """The sandbox's; or that of what prepares its folders, while that is not done."""
+    """The state of the sandbox's container, or of the init container until that has made the folders."""
     status = pod.get("status", {})
     for entry in status.get("initContainerStatuses") or ():
         state: Json = entry.get("state", {})

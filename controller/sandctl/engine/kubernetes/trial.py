@@ -40,7 +40,7 @@ fi && echo reached || echo refused
 
 
 def passing_pod(role: str, bare: Json, fence: Json, token: str = "", script: str = _WAIT) -> Json:
-    """One that is made only to learn something. Those with one `token` belong together."""
+    """A short-lived Pod that is made only to test the cluster. Pods with the same `token` belong together."""
     container = bare["containers"][0] | {"command": ["/bin/sh", "-c", script], "resources": manifests.SMALL}
     labels = {INSTANCE: fence["metadata"]["labels"][INSTANCE], _PAIR: token, _OPEN: token}
     name = manifests.pod_name(f"sandctl-trial-{role}")
@@ -88,7 +88,7 @@ def is_enforced(engine: Engine, client: Client, bare: Json, fence: Json) -> bool
 
 
 def _comes_to_refuse(answer: Callable[[], str]) -> bool:
-    """A try that hangs counts for neither."""
+    """Whether connections come to be refused. A try that hangs counts as neither reached nor refused."""
     began, refusals = time.monotonic(), 0
     while (waited := time.monotonic() - began) < _START_PATIENCE:
         word = answer()
@@ -100,7 +100,7 @@ def _comes_to_refuse(answer: Callable[[], str]) -> bool:
 
 
 def clear_leftovers(client: Client, found: list[Json]) -> None:
-    """Those of a trial that was cut short. Another process may be in the middle of a later one."""
+    """Deletes the Pods of a trial that was cut short. Recent ones stay, since another process may be using them."""
     for meta in (pod["metadata"] for pod in found if _PAIR in pod["metadata"]["labels"]):
         if time.time() > pods.created_at(meta) + _LIFETIME:
             client.find("DELETE", f"pods/{meta['name']}")

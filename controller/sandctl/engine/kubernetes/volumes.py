@@ -22,7 +22,7 @@ class Claims:
         return self.named(f"sandctl-{volume}") is not None
 
     def provide(self, volume: str, request: Request, settings: ControllerSettings) -> Json:
-        """Its claim. One that has a volume keeps its size and class."""
+        """Finds or makes the claim. One that already has a volume keeps its size and class."""
         name, size, kind = (
             f"sandctl-{volume}",
             request.spec.disk or settings["kubernetes.storage"],

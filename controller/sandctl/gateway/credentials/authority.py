@@ -77,7 +77,7 @@ class Authority:
         self._contexts = lru_cache(maxsize=256)(self._context)
 
     def context_for(self, host: str) -> ssl.SSLContext:
-        """For serving that one name."""
+        """A TLS context that serves this host name and no other."""
         return self._contexts(host, date.today())
 
     def _context(self, host: str, day: date) -> ssl.SSLContext:
@@ -110,7 +110,7 @@ _loaded = lru_cache(maxsize=8)(Authority)
 
 
 def authority_of(state_folder: str) -> Authority:
-    """It is made on first need."""
+    """Loads the instance's authority, and makes it on first need."""
     path = os.path.join(state_folder, "authority.json")
     if not os.path.exists(path):
         with suppress(FileExistsError):

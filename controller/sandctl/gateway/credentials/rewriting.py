@@ -1,4 +1,4 @@
-"""Values into a request's headers, and out of whatever comes back. Pure."""
+"""Puts credentials' values into a request's headers, and masks them in the answer. It does no I/O."""
 
 import base64
 import json
@@ -26,12 +26,15 @@ def times_in(headers: Headers, stand_in: bytes) -> int:
 
 
 def swapped(headers: Headers, values: Mapping[bytes, bytes]) -> tuple[Headers, dict[bytes, bytes]]:
-    """`values` are by stand-in. Also gives the masks for the Basic logins that it has made."""
+    """Replaces each stand-in with its value from `values`.
+
+    It also returns masks for the Basic logins that it has made.
+    """
     result, masks = [], {}
     for name, text in headers:
         if (real := masked(login := _login_in(text), values)) != login:
             scheme, token = text.split()[0], base64.b64encode(real)
-            # With no padding, which a server may drop.
+            # Also mask the token without its padding, which a server may drop.
             masks[token.rstrip(b"=")] = text.split()[1].rstrip(b"=")
             masks[token] = text.split()[1]
             result.append((name, scheme + b" " + token))
@@ -49,7 +52,7 @@ def uncompressed(headers: Headers) -> Headers:
 
 
 def spellings(value: bytes) -> Iterator[bytes]:
-    """As a server would repeat it in plain text, in JSON and in a URL."""
+    """The forms in which a server might repeat the value: in plain text, in JSON and in a URL."""
     in_json = json.dumps(value.decode())[1:-1].encode()
     yield from (value, in_json, in_json.replace(b"/", b"\\/"), quote_from_bytes(value, safe="").encode())
 

@@ -7,7 +7,10 @@ from sandctl_policy.credentials import Credential
 
 
 def stand_in(credential: Credential, salt: str, storage: StorageId) -> str:
-    """It goes with the storage, so that one saved in a file outlasts the container, and a spare's its claim."""
+    """The placeholder for a credential.
+
+    It is derived from the storage's id, so it stays valid when the container is replaced or a spare is claimed.
+    """
     return (
         "sandctl_"
         + hmac.new(salt.encode(), f"{storage} {credential.key}".encode(), "sha256").hexdigest()[:32]

@@ -50,7 +50,10 @@ class Swapper:
         self._is_unread = True
 
     def may_go_on(self, permit: Permit) -> bool:
-        """For a stream or a WebSocket, which goes on working on what its request carried."""
+        """Whether an open stream or WebSocket may continue.
+
+        It still has the access that its request's credentials gave it.
+        """
         if self._is_unread:
             return permit.allows_any_request(self._host, self._port)
         still = {(c.name, c.origin) for c in self._granted(permit) if c.allows(*self._asked)}
@@ -131,7 +134,7 @@ class Swapper:
         )
 
     def _described(self) -> str:
-        """With no query, which may hold a secret of the sandbox's own."""
+        """Describes the request without its query, which may hold a secret of the sandbox's own."""
         return f"{self._asked[0][:20]} {self._named}{self._asked[1].partition('?')[0][:200]}"
 
     def ended(self, status: int | None, duration: float) -> None:

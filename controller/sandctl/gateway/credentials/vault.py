@@ -19,7 +19,7 @@ from sandctl_policy.policy import Policy
 from sandctl_policy.reading.files import decode, read_regular_file
 from sandctl_policy.units import format_duration
 
-# A shorter one would be masked wherever it happened to occur.
+# A shorter value would also be masked wherever it occurred by chance.
 _SHORTEST, _LONGEST = 8, 16 * 1024
 _REMEMBERED = 8
 # So that a sandbox can't have a failing command run without pause.
@@ -27,7 +27,7 @@ _FAILURE_STANDS_FOR = 2.0
 
 
 class Unavailable(Exception):
-    """Its text never holds what the source gave."""
+    """A credential's value can't be had. The error's text never holds what the source gave."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Vault:
         return value
 
     def known(self, credential: Credential, policy: Policy) -> tuple[bytes, ...]:
-        """The values that it has lately given, and what it would give now, short of running a command. It may block."""
+        """The credential's recent values, and its current one unless that needs a command to be run. It may block."""
         given = self.given(credential)
         with suppress(Unavailable):
             if path := credential.settings["from.file"]:
@@ -114,7 +114,7 @@ class Vault:
     async def _from_command(self, credential: Credential, policy: Policy) -> bytes:
         run = self._runs.get(credential.name)
         lasts = _FAILURE_STANDS_FOR if run and run.failure else credential.settings["from.refresh"]
-        # By the wall's clock, which also counts a laptop's sleep.
+        # This uses the wall clock, which also counts the time that a laptop has slept.
         if run is None or run.origin != credential.origin or not run.at <= time.time() < run.at + lasts:
             start = partial(self._run, credential, policy)
             run = self._runs[credential.name] = await self._running.result(

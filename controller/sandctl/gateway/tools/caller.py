@@ -21,5 +21,5 @@ class Caller:
 def caller_of(sandbox: str, container: str | None) -> Caller:
     key = Key.parse(sandbox) or Key()
     caller = Caller(str(sandbox), key.agent, key.session, key.user, key.chat)
-    object.__setattr__(caller, "container", container)  # the constructor stays as it was released
+    object.__setattr__(caller, "container", container)  # the public constructor must not change
     return caller

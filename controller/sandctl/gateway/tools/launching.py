@@ -17,7 +17,10 @@ _INHERITED = ("HOME", "LANG", "LC_ALL", "TZ", "TMPDIR", "USER")
 
 @dataclass(frozen=True)
 class Launch:
-    """It is `moved` where it runs in an empty folder, in the place of one that a sandbox can write."""
+    """How to start a program.
+
+    `moved` means that it runs in an empty folder, because a sandbox can write its usual one.
+    """
 
     argv: list[str]
     env: dict[str, str]
@@ -59,7 +62,7 @@ def _paths_in(text: str, approvals: Approvals) -> list[str]:
 
 
 def _approved_copy(path: str, policy: Policy, state: State) -> str:
-    """A copy, since the file could change between any check and its use."""
+    """Returns a copy of the approved content, since the file itself could change between any check and its use."""
     if (content := policy.files.get(path)) is None:
         raise _refusal(path)
     folder = private_folder(os.path.join(state.folder, "programs", str(content_digest(content))))

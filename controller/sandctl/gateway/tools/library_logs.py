@@ -1,4 +1,4 @@
-"""Keeps the MCP library's logs from the user. They tell of its insides, and may quote secrets or a sandbox."""
+"""Keeps the MCP library's logs from the user. They describe its internals, and may quote secrets or a sandbox."""
 
 import logging
 import threading
@@ -13,7 +13,7 @@ def _is_elsewhere(record: logging.LogRecord) -> bool:
 
 
 def silence_on_this_thread() -> None:
-    """Only here, since a program that embeds sandctl may use these libraries itself."""
+    """Silences only this thread, since a program that embeds sandctl may use these libraries itself."""
     _here.silenced = True
     # A logger's filter does not apply to its children.
     for name in list(logging.root.manager.loggerDict):

@@ -12,7 +12,7 @@ _MOST_WAITING = 64
 
 @asynccontextmanager
 async def relayed(send: Report) -> AsyncIterator[Report]:
-    """All is sent in order, and before the call's result. A client that lags misses the oldest reports."""
+    """Sends reports in order, and before the call's result. A client that lags misses the oldest ones."""
     waiting = deque[tuple[float, float | None, str | None]](maxlen=_MOST_WAITING)
     sending: asyncio.Task[None] | None = None
     over = False

@@ -24,7 +24,7 @@ FindLoop = Callable[[], asyncio.AbstractEventLoop | None]
 
 @cache
 def _spare_loop() -> asyncio.AbstractEventLoop:
-    """Not the sockets' own, which a tool that blocks would hold up for every sandbox."""
+    """A loop for async tools. The sockets' loop is not used, since a tool that blocks would hold up every sandbox."""
     loop = asyncio.new_event_loop()
     start_thread("tools", loop.run_forever)
     return loop
@@ -97,7 +97,10 @@ class PythonTool:
 
 
 async def _contained(invoke: Callable[[], Any]) -> Any:
-    """These would otherwise end the loop, or pass for the caller's own cancellation."""
+    """Turns exits and stray cancellations into errors.
+
+    They would otherwise end the loop, or look like the caller's own cancellation.
+    """
     try:
         return await invoke()
     except (SystemExit, KeyboardInterrupt, asyncio.CancelledError) as error:

@@ -1,4 +1,4 @@
-"""Runs a program on the host to its end. Cancelled, it ends all that the program started."""
+"""Runs a program on the host to its end. If the call is cancelled, all that the program started is killed."""
 
 import asyncio
 import os
@@ -49,7 +49,7 @@ async def run_program(launch: Launch, stdin: bytes) -> tuple[int, bytes, bytes]:
 
 def _end_if_started(starting: asyncio.Future[asyncio.subprocess.Process]) -> None:
     if not starting.cancelled() and starting.exception() is None:
-        with suppress(ProcessLookupError, PermissionError):  # the latter is macOS's word for only zombies
+        with suppress(ProcessLookupError, PermissionError):  # macOS raises the latter if only zombies remain
             os.killpg(starting.result().pid, signal.SIGKILL)
 
 

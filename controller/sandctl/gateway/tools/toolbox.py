@@ -32,7 +32,7 @@ _CHECKED_IN_PLACE = 1024
 
 
 class _NoSuchTool(Exception):
-    """Its text is for the host alone."""
+    """The tool is unknown or not allowed. The error's text is never shown to the sandbox."""
 
 
 class Toolbox:
@@ -64,7 +64,7 @@ class Toolbox:
         return policy
 
     def stamp(self, gate: Gate) -> object:
-        """Differs whenever the sandbox's list may."""
+        """A value that changes whenever the sandbox's list of tools may have changed."""
         versions = [upstream.version for upstream in self._upstreams.values()]
         return self.follow(), self._registered.version, versions, gate.tool_permit()
 
@@ -105,7 +105,7 @@ class Toolbox:
 
     @contextmanager
     def reporting(self, gate: Gate) -> Iterator[None]:
-        """Around a request. The SDK would give a failure's text to the sandbox, and not to the user."""
+        """Logs a request's failure, and hides its text from the sandbox. The SDK would do the opposite."""
         try:
             yield
         except MCPError:

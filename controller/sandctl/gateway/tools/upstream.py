@@ -37,7 +37,7 @@ _LARGEST_LOG = 1024 * 1024
 class Upstream:
     def __init__(self, definition: Definition, policy: Policy, state: State, reporter: Reporter) -> None:
         self.tools: dict[str, Tool] = {}
-        """They stay listed while it restarts."""
+        """The server's tools. They stay listed while it restarts."""
         self.version = 0
         self._definition = definition
         self._policy = policy
@@ -57,7 +57,10 @@ class Upstream:
         return self._identity() == other._identity()
 
     async def started(self) -> None:
-        """Waits a while for its first attempt. A slower one is announced when it is up."""
+        """Starts the server if need be, and waits a while for its first attempt.
+
+        If it is slower, its tools are announced later.
+        """
         if self._task is None:
             # It serves every sandbox, so it must not wait for the turns of the one that needed it first.
             self._task = asyncio.create_task(self._keep_running(), context=Context())

@@ -21,7 +21,7 @@ USER = "inspect-ai"
 
 
 class Samples:
-    """Of one policy, in this process."""
+    """The sandboxes that this process's samples use under one policy."""
 
     def __init__(self, config: str | None) -> None:
         self.manager = AsyncSandboxManager(config, watch=False)
@@ -36,7 +36,7 @@ class Samples:
         return {info.key for info in await self.manager.list(spares=True) if info.created_at}
 
     async def open(self) -> None:
-        """Only a watcher refills a pool."""
+        """Starts a watcher if the policy has a pool, since only a watcher refills one."""
         if self._policy.default_agent.settings["pool"]:
             self._before = await self._with_containers()
             self._watcher = await asyncio.to_thread(AsyncSandboxManager, self._config)
@@ -67,7 +67,9 @@ class Samples:
                 await self._undo_watching()
 
     async def _undo_watching(self) -> None:
-        """What only this process's watcher made goes, unless another looks after the instance."""
+        """Removes the unused containers that this process's watcher made, unless another watcher looks after the
+        instance.
+        """
         controller = self.manager._controller
         state = controller.state
         if state.locks.watcher().held_exclusively() or state.locks.successors().held_shared():
@@ -78,7 +80,7 @@ class Samples:
             if is_unused and (info.created_at or key.is_spare) and key not in self._before:
                 with suppress(SandboxNotFound):
                     await controller.core.awaited(controller.remove(key, purge=key.is_spare))
-                # With it goes the hold that would keep a later watcher from making it.
+                # Drop the record too, since its hold would keep a later watcher from making the container.
                 state.records.drop(key)
 
 
@@ -91,7 +93,10 @@ def _is_running(chat: str) -> bool:
 
 
 def clean_up(wanted: str | None) -> dict[SandboxKey, bool]:
-    """In all of this user's instances. It gives whether each was purged: one whose eval still runs is not, unless `wanted`."""
+    """Purges evals' sandboxes in all of this user's instances.
+
+    It returns whether each was purged. One whose eval still runs is kept, unless `wanted` names it.
+    """
     found: dict[SandboxKey, bool] = {}
     selection = Selection(user=USER)
     for folder in Registry().read().private:

@@ -136,7 +136,7 @@ class _Tools:
         data = await process.read(stream, offset=offset, max_bytes=_SHOWN)
         if not ending or len(data) == _SHOWN:
             data = whole_characters(data)
-        # An offset of the model's own may fall inside a character.
+        # An offset that the model chose may fall inside a character.
         text = (re.sub(rb"\A[\x80-\xbf]{1,3}", b"", data) if offset else data).decode(errors="replace")
         return text_result(_report(f"{state}; next offset {offset + len(data)}", limits, **{stream: text}))
 

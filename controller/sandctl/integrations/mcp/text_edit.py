@@ -1,4 +1,4 @@
-"""Text in a file as a model names it: with `\\n` for any line end, and no thought for marks or encodings."""
+"""Edits text as a model writes it: `\\n` stands for any line end, and byte order marks and encodings are ignored."""
 
 import codecs
 import re
@@ -76,7 +76,7 @@ def _plain(text: str) -> str:
 
 
 def _is_meant_to_the_letter(old: str, new: str) -> bool:
-    """So it is where the edit is about carriage returns, or the mark, themselves."""
+    """Whether to match the text byte for byte, because the edit is about carriage returns or the byte order mark."""
     changes_only_ends = "\r" in old and old != new and _plain(old) == _plain(new)
     return changes_only_ends or "\r" in _plain(old) or old == _MARK + new
 

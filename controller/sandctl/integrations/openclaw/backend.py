@@ -58,7 +58,7 @@ class Backend:
         return {}
 
     async def open(self, request: Message) -> Message:
-        """At the start of each turn."""
+        """Brings up the scope's sandbox. OpenClaw calls this at the start of each turn."""
         await self.watch(request)
         with suppress(OSError):  # so that the command server starts while the container does
             sockets.connect(command_socket_path(self._state.folder), 0).close()
@@ -82,7 +82,7 @@ class Backend:
         if (path := _asked_to_resolve(request["argv"])) and await self._is_direct(request["key"], path):
             return {"code": 0, "stdout": base64.b64encode(f"{path}\n".encode()).decode(), "stderr": ""}
         stdin = None if request.get("stdin") is None else base64.b64decode(request["stdin"])
-        # Its file tools are long scripts, and their arguments say what each does.
+        # OpenClaw's file tools are long scripts, so only their arguments are recorded.
         subject = Subject("file", request["argv"][4:] or request["argv"])
         invocation = replace(Invocation.of(request["argv"], stdin=stdin), recorded_as=subject)
         result = await collect(Execution(self._router, SandboxKey(request["key"]), invocation), _MOST_OUTPUT)
@@ -103,7 +103,10 @@ class Backend:
         return {"running": False, "matches": True}
 
     async def remove(self, request: Message) -> Message:
-        """For `recreate` and for pruning, which look alike. It ends no work, and deletes no file."""
+        """Serves both OpenClaw's `recreate` and its pruning, which look alike here.
+
+        It ends no work, and deletes no file.
+        """
         controller, key = self._controller, SandboxKey(request["key"])
         await controller.refresh()
         found = (await controller.core.blocking(look_at, controller.context, key, Intent())).found

@@ -66,9 +66,8 @@ class Bridge:
             raise SandctlError(
                 "the plugin is from another version; run `sandctl openclaw install`, and restart OpenClaw"
             )
-        async with (
-            self._opening
-        ):  # at a request, so that what is wrong reaches whoever asked, and is tried again
+        # The instance is opened during a request, so that a failure reaches the caller and is tried again.
+        async with self._opening:
             controller, backend = self._opened = self._opened or await on_own_thread("open", self._open)
         reply: Message = await controller.core.awaited(getattr(backend, request["op"])(request))
         return reply
@@ -86,6 +85,6 @@ class Bridge:
 
 
 def serve() -> None:
-    """Until stdin ends."""
+    """Serves the plugin until stdin ends."""
     with ExitStack() as closing:
         asyncio.run(Bridge(closing).run())

@@ -43,7 +43,10 @@ def own_command() -> list[str]:
 
 
 def install() -> None:
-    """A copy, not a link: OpenClaw refuses its whole file if a plugin's folder goes, as it would with sandctl."""
+    """Installs a copy of the plugin.
+
+    A link would break when sandctl is removed, and OpenClaw refuses its whole config if a plugin's folder is gone.
+    """
     with tempfile.TemporaryDirectory() as folder:
         staged = shutil.copytree(PLUGIN, Path(folder, BACKEND))
         # A gateway that runs as a service seldom has the PATH that finds sandctl.
@@ -52,7 +55,7 @@ def install() -> None:
 
 
 def backend_keys(policy: Policy) -> list[str]:
-    """Those that are set to sandctl."""
+    """The config keys that set a backend to sandctl."""
     owners = (
         policy.root.get("agents", "defaults") or EMPTY,
         *(agent.node for agent in policy.agents.values()),
