@@ -85,13 +85,15 @@ def own_mounts(agent: Agent) -> dict[str, str]:
 def _mount_clashes(agent: Agent) -> Iterator[Fault]:
     nodes = agent.settings.nodes
     workdir = nodes["docker.workdir"]
-    # By value, since the same bind in the defaults and in an agent is one mount.
-    binds = {node.value: node for node in nodes["docker.binds"].value}
-    mounts = [(workdir.value, workdir), *((Mount.parse(text).target, node) for text, node in binds.items())]
-    yield from _clashes(mounts, own_mounts(agent))
-    binds = {node.value: node for node in nodes["browser.binds"].value}
-    mounts = [(workdir.value, workdir), *((Mount.parse(text).target, node) for text, node in binds.items())]
-    yield from _clashes(mounts, {HOME: "the browser's home"}) if binds else ()
+
+    def mounts(key: str) -> list[tuple[str, Node]]:
+        # Keyed by value, since the same bind in the defaults and in an agent is one mount.
+        binds = {node.value: node for node in nodes[key].value}
+        return [(workdir.value, workdir), *((Mount.parse(text).target, node) for text, node in binds.items())]
+
+    yield from _clashes(mounts("docker.binds"), own_mounts(agent))
+    if nodes["browser.binds"].value:
+        yield from _clashes(mounts("browser.binds"), {HOME: "the browser's home"})
     # A mount takes the place of a tmpfs, so those clash only with one another.
     tmpfs = {node.value: node for node in nodes["docker.tmpfs"].value}
     yield from _clashes([(text.split(":")[0], node) for text, node in tmpfs.items()], {})

@@ -8,7 +8,7 @@ from dataclasses import replace
 from sandctl_policy.credentials import Credential
 from sandctl_policy.errors import Fault
 from sandctl_policy.paths import host_beneath
-from sandctl_policy.policy import EMPTY, Agent, Policy
+from sandctl_policy.policy import Agent, Policy, is_set_anywhere
 from sandctl_policy.reading.variables import Variables
 from sandctl_policy.refusals import HostMount, MountRules
 from sandctl_policy.schema.check import Checker
@@ -23,11 +23,7 @@ _NEEDED_VARIABLES = ("PATH", "HOME", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY", "
 def without_foreign_section(root: Node, checker: Checker) -> Node:
     """The first release ignored a top-level `credentials`, so a file may keep YAML anchors or the like there."""
     found = [fault for fault in checker.faults if re.match(r"credentials($|[.\[])", fault.source.key or "")]
-    owners = (
-        root.get("agents", "defaults") or EMPTY,
-        *(root.get("agents", "entries") or EMPTY).value.values(),
-    )
-    if not found or any(owner.get("sandbox", "credentials") for owner in owners):
+    if not found or is_set_anywhere(root, "credentials"):
         return root
     checker.faults[:] = [fault for fault in checker.faults if fault not in found]
     why = f"{found[0].message}. No sandbox lists a credential, so the whole section is ignored"

@@ -13,7 +13,7 @@ from sandctl_policy.credential_faults import credential_faults, without_foreign_
 from sandctl_policy.errors import Fault, PolicyError
 from sandctl_policy.openclaw import dialect
 from sandctl_policy.openclaw.faults import openclaw_faults
-from sandctl_policy.policy import EMPTY, Policy
+from sandctl_policy.policy import EMPTY, Policy, is_set_anywhere
 from sandctl_policy.programs import LARGEST_SCRIPT, program_faults
 from sandctl_policy.reading.files import Files
 from sandctl_policy.reading.includes import Includer, tree_of
@@ -131,7 +131,11 @@ class Loader:
 
     def _with_contexts(self, root: Node, faults: list[Fault]) -> Node:
         contexts = {}
-        for agent in Policy(self._path, root, {}, {}).agents.values() if _builds(root) else ():
+        for agent in (
+            Policy(self._path, root, {}, {}).agents.values()
+            if is_set_anywhere(root, "docker", "build")
+            else ()
+        ):
             if agent.managed and (context := agent.settings["docker.build.context"]):
                 try:
                     contexts[context] = read_context(agent.settings, self.files)
@@ -170,14 +174,6 @@ class Loader:
                     Fault(node.source, f"{node.value} is not a seccomp profile; expected a JSON object")
                 )
         return faults
-
-
-def _builds(root: Node) -> bool:
-    owners = (
-        root.get("agents", "defaults") or EMPTY,
-        *(root.get("agents", "entries") or EMPTY).value.values(),
-    )
-    return any(owner.get("sandbox", "docker", "build") for owner in owners)
 
 
 def load_policy(origin: Origin, environ: Mapping[str, str] | None = None) -> Policy:

@@ -231,6 +231,15 @@ class Policy:
         return cls(dumped["path"], Node.restore(dumped["root"]), files, dumped["variables"])
 
 
+def is_set_anywhere(root: Node, *key: str) -> bool:
+    """Whether the defaults or any agent write this key of `sandbox`."""
+    owners = (
+        root.get("agents", "defaults") or EMPTY,
+        *(root.get("agents", "entries") or EMPTY).value.values(),
+    )
+    return any(owner.get("sandbox", *key) for owner in owners)
+
+
 def default_agent_id(entries: Node) -> str:
     names: list[str] = list(entries.value)
     return next((name for name in names if entries.at(name, "default")), names[0])

@@ -78,6 +78,11 @@ class Mount:
         mode, _, relabel = options.partition(",")
         return cls(source, target, mode != "ro", relabel)
 
+    @property
+    def in_volume(self) -> bool:
+        """A relative source names a folder in the sandbox's volume. An absolute one is a path on the host."""
+        return not self.source.startswith("/")
+
 
 @dataclass(frozen=True)
 class HealthCheck:
@@ -177,12 +182,11 @@ class ContainerSpec:
     disk: int = 0
     seed: str | None = None
     allow_users: tuple[str, ...] = ()
+    """This is in the hash, since only a new container is rid of what such a user has started or changed."""
 
     @property
     def allows_root(self) -> bool:
         return any(fnmatchcase(name, listed) for name in ROOT_USERS for listed in self.allow_users)
-
-    """It is in the hash, since only a new container is rid of what such a user has started or changed."""
 
     @classmethod
     def of(

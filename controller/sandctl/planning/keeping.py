@@ -38,7 +38,6 @@ def keep_storage(decision: Decision, found: ObservedSandbox, now: float) -> None
 def _next_snapshot(found: ObservedSandbox, schedule: Schedule, now: float) -> float | None:
     """One that has stopped gets a last one, for what it did since the one before."""
     looked_at, last_used = found.snapshots.looked_at, found.record and found.record.last_used
-    is_running = found.current is not None and found.current.container.status == "running"
-    if not schedule.every or not (is_running or (looked_at and last_used and last_used > looked_at)):
+    if not schedule.every or not (found.is_running or (looked_at and last_used and last_used > looked_at)):
         return None
     return now if looked_at is None or looked_at > now + CLOCKS_DIFFER else looked_at + schedule.every

@@ -97,7 +97,7 @@ def _info(found: ObservedSandbox, decision: Decision) -> SandboxInfo:
         chat=key.chat,
         state=status.state,
         reason=status.reason,
-        running=found.current is not None and found.current.container.status == "running",
+        running=found.is_running,
         busy=found.busy,
         failing=status.state in ("failed", "stale") and bool(found.record and found.record.failure),
         image=image,

@@ -58,6 +58,10 @@ class ObservedSandbox:
         return (*([self.current] if self.current else []), *self.pending, *self.old)
 
     @property
+    def is_running(self) -> bool:
+        return self.current is not None and self.current.container.status == "running"
+
+    @property
     def at_work(self) -> tuple[Container, ...]:
         """The predecessors that running work keeps."""
         return tuple(seen.container for seen in self.old if seen.busy)

@@ -59,11 +59,10 @@ def _member(found: ObservedSandbox, blueprint: Blueprint, observed: ObservedStat
     difference = found.current and drift(found.current, blueprint, observed, ipc_root)
     outdated = bool(difference and (difference.fixed or difference.limits))
     lacks_init = bool(found.current and blueprint.spec.init and found.initialised is None)
-    is_up = found.current is not None and found.current.container.status == "running"
     health = health_of(found, blueprint, observed.salt)
     return Member(
         key=found.key,
-        has=is_up and not (outdated or lacks_init),
+        has=found.is_running and not (outdated or lacks_init),
         outdated=outdated or lacks_init,
         busy=found.busy,
         failure=failure_of(found.record, blueprint),

@@ -11,6 +11,7 @@ from typing import Literal
 from sandctl.errors import StateError
 from sandctl.ids import StorageId
 from sandctl.store.disk import names_in, private_folder, read_json, remove_file, write_bytes, write_json
+from sandctl.store.slots import Slots
 from sandctl_policy.identity import SandboxKey, file_name
 from sandctl_policy.paths import within
 
@@ -64,7 +65,7 @@ class Shelved:
 class Claims:
     def __init__(self, state_folder: str, instance_id: str) -> None:
         self._state_folder = state_folder
-        self._folder = os.path.join(state_folder, "slots")
+        self._slots = Slots(state_folder, instance_id)
         self._spent = os.path.join(state_folder, "spent")
         self._place = os.path.join(state_folder, "place.json")
         self._default_root = os.path.join(state_folder, "sandboxes")
@@ -77,21 +78,18 @@ class Claims:
     def _name(self, key: SandboxKey) -> str:
         return file_name(self._instance_id, key)
 
-    def _file(self, key: SandboxKey, name: str) -> str:
-        return os.path.join(self._folder, self._name(key), name)
-
     def exists(self, key: SandboxKey) -> bool:
-        return os.path.exists(self._file(key, "claim.json"))
+        return os.path.exists(self._slots.path(key, "claim.json"))
 
     def is_untouched(self, key: SandboxKey) -> bool:
         """Not even a purge that was cut short has left anything of it."""
-        return not os.path.lexists(os.path.join(self._folder, self._name(key)))
+        return not os.path.lexists(self._slots.path(key))
 
     def find(self, key: SandboxKey) -> Claim | None:
         return self._read(self._name(key))
 
     def _read(self, name: str) -> Claim | None:
-        stored = read_json(os.path.join(self._folder, name, "claim.json"))
+        stored = read_json(os.path.join(self._slots.folder, name, "claim.json"))
         if stored is None:
             return None
         key = stored["key"]
@@ -115,11 +113,11 @@ class Claims:
             "storage": claim.storage.path,  # only for the first release, whose programs may share the folder
         }
         content |= {name: value for name in _OPTIONAL if (value := getattr(claim, name))}
-        write_json(self._file(filed_under, "claim.json"), content, replace=replace)
+        write_json(self._slots.path(filed_under, "claim.json"), content, replace=replace)
 
     def all(self) -> Iterator[Claim]:
         """Not those that a separation has given to another instance."""
-        for name in names_in(self._folder):
+        for name in names_in(self._slots.folder):
             if (claim := self._read(name)) and self._name(claim.key) == name:
                 yield claim
 
@@ -144,7 +142,7 @@ class Claims:
 
     @property
     def in_use(self) -> bool:
-        return bool(names_in(self._folder))
+        return bool(names_in(self._slots.folder))
 
     def require_at(self, place: str | None) -> bool:
         """Raises where the storage is elsewhere, since sandboxes would start empty. False where it is yet to be there."""
@@ -170,14 +168,13 @@ class Claims:
 
         The mark spends the spare, so that no crash lets it be given twice. The rename commits the claim.
         """
-        source, target = (file_name(self._instance_id, known) for known in (spare, key))
         claim = self.find(spare)
         if claim is None:
             raise StateError(f"{spare} has lost its storage")
         mark = {"spare": spare, "key": key}
-        write_json(os.path.join(private_folder(self._spent), source), mark, replace=False)
+        write_json(os.path.join(private_folder(self._spent), self._name(spare)), mark, replace=False)
         self._write(spare, replace(claim, key=key))
-        os.rename(os.path.join(self._folder, source), os.path.join(self._folder, target))
+        os.rename(self._slots.path(spare), self._slots.path(key))
         write_json(os.path.join(self._spent, ".latest"), {"spare": spare}, durable=False)
 
     def is_spent(self, spare: SandboxKey) -> bool:
@@ -216,7 +213,7 @@ class Claims:
             return found
         if self.is_spent(key):
             raise StateError(f"{key} has been given out already")
-        private_folder(os.path.join(private_folder(self._folder), self._name(key)))
+        private_folder(os.path.join(private_folder(self._slots.folder), self._name(key)))
         with suppress(FileExistsError):
             storage = Storage(StorageId(self._name(key)), root, self._instance_id)
             self._write(key, Claim(key, storage, engine=engine, awaits=awaits), replace=False)
@@ -224,43 +221,43 @@ class Claims:
 
     def initialised(self, key: SandboxKey) -> str | None:
         """The digest of the `initCommand` that has run, if one has."""
-        with suppress(FileNotFoundError), open(self._file(key, "initialised")) as file:
+        with suppress(FileNotFoundError), open(self._slots.path(key, "initialised")) as file:
             return file.read()
         return None
 
     def set_initialised(self, key: SandboxKey, digest: str | None) -> None:
         if digest is None:
-            remove_file(self._file(key, "initialised"))
+            remove_file(self._slots.path(key, "initialised"))
         else:
-            write_bytes(self._file(key, "initialised"), digest.encode())
+            write_bytes(self._slots.path(key, "initialised"), digest.encode())
 
     def shelve(self, key: SandboxKey, shelved: Shelved) -> None:
         content = {"lastUsed": shelved.since, "workspaceDays": shelved.keep_days}
         with suppress(FileNotFoundError):
-            write_json(self._file(key, "shelved.json"), content, durable=False)
+            write_json(self._slots.path(key, "shelved.json"), content, durable=False)
 
     def unshelve(self, key: SandboxKey) -> None:
-        remove_file(self._file(key, "shelved.json"))
+        remove_file(self._slots.path(key, "shelved.json"))
 
     def shelved(self, key: SandboxKey) -> Shelved | None:
         with suppress(StateError):  # unknown means "just now", so nothing is deleted on its word
-            if stored := read_json(self._file(key, "shelved.json")):
+            if stored := read_json(self._slots.path(key, "shelved.json")):
                 return Shelved(stored["lastUsed"], stored["workspaceDays"])
         return None
 
     def drop(self, key: SandboxKey) -> None:
         """Its storage is the caller's to delete first, so that none is left untracked."""
         claim = self.find(key)
-        delete_tree(os.path.join(self._folder, self._name(key)))
+        delete_tree(self._slots.path(key))
         if claim:
             remove_file(os.path.join(self._spent, claim.storage.id))
 
     def give(self, claim: Claim, other: "Claims") -> None:
         """To another instance in the same folder, which has none of this one's containers."""
         for of_containers in ("processes", "grants"):
-            delete_tree(self._file(claim.key, of_containers))
+            delete_tree(self._slots.path(claim.key, of_containers))
         self.store(claim)
-        os.rename(*(os.path.join(self._folder, claims._name(claim.key)) for claims in (self, other)))
+        os.rename(self._slots.path(claim.key), other._slots.path(claim.key))
 
 
 def delete_tree(path: str) -> None:

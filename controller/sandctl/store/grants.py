@@ -8,7 +8,8 @@ from functools import lru_cache
 from sandctl.errors import StateError
 from sandctl.ids import ContainerId, StorageId
 from sandctl.store.disk import names_in, needing_room, read_json, remove_file, write_json
-from sandctl_policy.identity import SandboxKey, file_name
+from sandctl.store.slots import Slots
+from sandctl_policy.identity import SandboxKey
 from sandctl_policy.spec import Fields, config_hash
 from sandctl_policy.targets import Target
 
@@ -49,11 +50,10 @@ class Grants:
     """By the name of the container's socket folder. They lie beside the claim, and so go wherever it does."""
 
     def __init__(self, state_folder: str, instance_id: str) -> None:
-        self._state_folder = state_folder
-        self._instance_id = instance_id
+        self._slots = Slots(state_folder, instance_id)
 
     def _folder(self, key: SandboxKey) -> str:
-        return os.path.join(self._state_folder, "slots", file_name(self._instance_id, key), "grants")
+        return self._slots.path(key, "grants")
 
     def names(self, key: SandboxKey) -> list[str]:
         return names_in(self._folder(key))

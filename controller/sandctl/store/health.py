@@ -1,12 +1,12 @@
 """The latest result of each sandbox's health check. It lies beside the claim, and so goes wherever that does."""
 
-import os
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 
 from sandctl.errors import StateError
 from sandctl.store.disk import read_json, write_json
-from sandctl_policy.identity import SandboxKey, file_name
+from sandctl.store.slots import Slots
+from sandctl_policy.identity import SandboxKey
 
 
 @dataclass(frozen=True)
@@ -23,11 +23,10 @@ class Health:
 
 class Healths:
     def __init__(self, state_folder: str, instance_id: str) -> None:
-        self._folder = os.path.join(state_folder, "slots")
-        self._instance_id = instance_id
+        self._slots = Slots(state_folder, instance_id)
 
     def _path(self, key: SandboxKey) -> str:
-        return os.path.join(self._folder, file_name(self._instance_id, key), "health.json")
+        return self._slots.path(key, "health.json")
 
     def of(self, key: SandboxKey) -> Health | None:
         with suppress(StateError):  # it is then checked afresh

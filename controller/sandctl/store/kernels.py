@@ -4,16 +4,16 @@ import os
 from contextlib import suppress
 
 from sandctl.store.disk import DiskFull, needing_room, remove_file, write_bytes
-from sandctl_policy.identity import SandboxKey, file_name
+from sandctl.store.slots import Slots
+from sandctl_policy.identity import SandboxKey
 
 
 class Kernels:
     def __init__(self, state_folder: str, instance_id: str) -> None:
-        self._folder = os.path.join(state_folder, "slots")
-        self._instance_id = instance_id
+        self._slots = Slots(state_folder, instance_id)
 
     def _path(self, key: SandboxKey, context: str) -> str:
-        return f"{self._folder}/{file_name(self._instance_id, key)}/kernels/{context}"
+        return self._slots.path(key, "kernels", context)
 
     def is_another(self, key: SandboxKey, context: str, kernel_id: bytes) -> bool:
         """Than the last. The first is not."""

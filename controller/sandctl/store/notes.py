@@ -1,6 +1,5 @@
 """What was last seen of a sandbox's snapshots and of its disk, so that a plan need open neither. They lie beside its claim."""
 
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -8,7 +7,8 @@ from typing import TypeVar
 
 from sandctl.errors import StateError
 from sandctl.store.disk import DiskFull, read_json, write_json
-from sandctl_policy.identity import SandboxKey, file_name
+from sandctl.store.slots import Slots
+from sandctl_policy.identity import SandboxKey
 
 T = TypeVar("T")
 
@@ -41,19 +41,15 @@ NO_SNAPSHOTS = SnapshotNote()
 
 class Notes:
     def __init__(self, state_folder: str, instance_id: str) -> None:
-        self._folder = os.path.join(state_folder, "slots")
-        self._instance_id = instance_id
-
-    def _path(self, key: SandboxKey, name: str) -> str:
-        return f"{self._folder}/{file_name(self._instance_id, key)}/{name}"
+        self._slots = Slots(state_folder, instance_id)
 
     def store_of(self, key: SandboxKey) -> str:
         """The file that holds its snapshots."""
-        return self._path(key, "snapshots.db")
+        return self._slots.path(key, "snapshots.db")
 
     def _read(self, key: SandboxKey, name: str, kind: Callable[..., T]) -> T | None:
         with suppress(StateError):  # it is then worked out afresh
-            if stored := read_json(self._path(key, name)):
+            if stored := read_json(self._slots.path(key, name)):
                 return kind(**stored["note"])
         return None
 
@@ -67,4 +63,4 @@ class Notes:
         """Not where the sandbox has been purged, or the disk is full."""
         name = "disk.json" if isinstance(note, DiskNote) else "snapshots.json"
         with suppress(FileNotFoundError, DiskFull):
-            write_json(self._path(key, name), {"note": asdict(note)}, durable=False)
+            write_json(self._slots.path(key, name), {"note": asdict(note)}, durable=False)

@@ -69,17 +69,14 @@ def _header(name: str, entry: Entry, kind: bytes, link: str = "") -> bytes:
 def pack(folder: str, tree: Tree, found: Listing, progress: Progress) -> Iterator[bytes]:
     """One sandbox's part. A file that is deleted meanwhile is left out."""
 
-    def is_further(entry: Entry) -> bool:
-        return entry.kind == FILE and entry.target not in ("", entry.path)
-
     progress.begin("reading")
     entries, gone = (entry for entry in found if entry.kind != EXCLUDED), set()
     while batch := list(islice(entries, BATCH)):
-        answers = tree.read([(e.path, e.size) for e in batch if e.kind == FILE and not is_further(e)])
+        answers = tree.read([(e.path, e.size) for e in batch if e.kind == FILE and not e.first_name])
         for entry in batch:
             progress.tick(1)
             name = f"{folder}/{entry.path}"
-            if is_further(entry):
+            if entry.first_name:
                 if entry.target in gone:
                     raise Refusal(f"{entry.target} went while it was being read; try again")
                 yield _header(name, entry, tarfile.LNKTYPE, f"{folder}/{entry.target}")

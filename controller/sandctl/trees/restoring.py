@@ -75,7 +75,7 @@ class Restoration:
     def _put(
         self, folders: list[_Open], now: Entry | None, wanted: Entry, first_names: dict[str, bool]
     ) -> Iterator[Change]:
-        first = _first_name(wanted)
+        first = wanted.first_name
         if first and first not in first_names:  # that one is excluded, or was not asked for
             wanted, first = wanted._replace(target=""), None
         is_written = now is None or _essence(now) != _essence(wanted) or bool(first and first_names[first])
@@ -111,11 +111,6 @@ class Restoration:
         tree.change(steps())
 
 
-def _first_name(entry: Entry) -> str | None:
-    """Of a file for which this is a further name."""
-    return entry.target if entry.kind == FILE and entry.target not in ("", entry.path) else None
-
-
 def _essence(entry: Entry) -> tuple[object, ...]:
-    target = _first_name(entry) if entry.kind == FILE else entry.target
+    target = entry.first_name if entry.kind == FILE else entry.target
     return entry.kind, entry.mode, entry.mtime, entry.size, entry.content, target

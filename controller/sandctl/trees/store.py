@@ -62,7 +62,7 @@ def digests_in(joined: str) -> list[str]:
 def footprint(entries: Iterable[Entry]) -> int:
     """About what they take up on a disk: a file with several names counts once, and a hole not at all."""
     hole = digest_of(bytes(CHUNK))
-    files = (entry for entry in entries if entry.target in ("", entry.path))
+    files = (entry for entry in entries if not entry.first_name)
     return sum(entry.size - CHUNK * digests_in(entry.content).count(hole) for entry in files)
 
 

@@ -210,10 +210,12 @@ class Access:
             sources[WORKSPACE] = layout.borrowed
         relabel = "z" * context.engine.capabilities().selinux
         mounts = [
-            Mount(os.path.realpath(source), f"{errands.STORAGE}/{name}", True, relabel)
-            if os.path.isabs(source)
-            else Mount(source, f"{errands.STORAGE}/{name}", True)
-            for name, source in sources.items()
+            mount
+            if mount.in_volume
+            else replace(mount, source=os.path.realpath(mount.source), relabel=relabel)
+            for mount in (
+                Mount(source, f"{errands.STORAGE}/{name}", True) for name, source in sources.items()
+            )
         ]
         self.progress.begin("starting a container to reach its files")
         return self.held.enter_context(

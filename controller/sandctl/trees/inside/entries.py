@@ -33,6 +33,11 @@ class Entry(NamedTuple):
     stamp: str = ""
     content: str = ""
 
+    @property
+    def first_name(self) -> str | None:
+        """If this is a hard link to a file that was listed earlier, that file's path."""
+        return self.target if self.kind == FILE and self.target not in ("", self.path) else None
+
 
 class Rules:
     """`patterns` are by root. `mounts` are the paths where something else is mounted."""

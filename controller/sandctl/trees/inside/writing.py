@@ -103,7 +103,7 @@ class _Writer:
     def _link(self, entry: Entry, folder: int, temporary: str) -> bool:
         """To its first name. Where that fails, it becomes a file of its own."""
         parent, _, name = entry.target.rpartition("/")
-        if entry.target in ("", entry.path):
+        if not entry.first_name:
             return False
         with suppress(OSError), closing(Cursor(self._roots, WRITE)) as other:
             first = os.stat(name, dir_fd=other.to(parent), follow_symlinks=False)
