@@ -135,6 +135,28 @@ def test_what_is_excluded_is_in_no_snapshot_and_no_restore_touches_it(chat):
         chat.box.restore(early, ["then.log"])
 
 
+def test_a_pattern_for_folders_does_not_hide_a_file_of_that_name(chat):
+    chat.declare(snapshots={"exclude": ["build/"]})
+    (build := chat.workspace / "build").write_text("a script")
+    with_file = chat.box.snapshot()
+    build.unlink()
+    build.mkdir()
+    (build / "output").touch()
+    with_folder = chat.box.snapshot()
+    assert chat.box.diff(with_file) == [FileChange("/workspace/build", "removed")]
+    with pytest.raises(StorageError, match="workspace/build was a file then"):
+        chat.box.restore(with_file)
+    chat.box.restore(with_file, ["~"])
+    assert os.listdir(build) == ["output"]
+    chat.empty()
+    chat.box.restore(with_file)
+    assert build.read_text() == "a script"
+    undo = chat.box.restore(with_folder)
+    assert (build.exists(), chat.box.diff(with_folder)) == (False, [])
+    chat.box.restore(undo)
+    assert build.read_text() == "a script"
+
+
 def test_a_private_workspace_is_never_restored_over_a_project(fake_world):
     (project := fake_world.folder / "app").mkdir()
     (project / "work").write_text("precious")

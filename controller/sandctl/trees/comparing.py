@@ -12,9 +12,10 @@ def _essence(entry: Entry | None) -> object:
 
 def differing(old: Listing, new: Listing, rules: Rules) -> Iterator[Pair]:
     """In content, kind or mode. A time alone is no difference."""
-    for one, other in comparable(old, new, rules):
+    for pair in comparable(old, new, rules):
+        one, other = (None if side and side.kind == EXCLUDED else side for side in pair)
         entry = one or other
-        if entry and entry.kind != EXCLUDED and "/" in entry.path and _essence(one) != _essence(other):
+        if entry and "/" in entry.path and _essence(one) != _essence(other):
             yield one, other
 
 

@@ -103,8 +103,9 @@ def paired(left: Iterable[Entry], right: Iterable[Entry]) -> Iterator[Pair]:
 
 
 def comparable(left: Iterable[Entry], right: Iterable[Entry], rules: Rules) -> Iterator[Pair]:
-    """As `paired`. What either side or the rules exclude comes as one pair of markers, with nothing from within it.
+    """Like `paired`, but a path that either side or the rules exclude comes as markers, without its contents.
 
+    A pattern such as `build/` excludes only folders, so a file of that name is paired with the folder's marker.
     A root that only one side has is not compared.
     """
     passed: str | None = None
@@ -117,7 +118,12 @@ def comparable(left: Iterable[Entry], right: Iterable[Entry], rules: Rules) -> I
             passed = f"{path}/"
         elif any(one.kind == EXCLUDED or rules.excludes(path, one.kind == FOLDER) for one in present):
             passed, marker = f"{path}/", Entry(path, EXCLUDED)
-            yield pair[0] and marker, pair[1] and marker
+            folders_only = rules.excludes(path, True) and not rules.excludes(path, False)
+            one, other = (
+                side if side is None or (folders_only and side.kind in (FILE, LINK)) else marker
+                for side in pair
+            )
+            yield one, other
         else:
             yield pair
 

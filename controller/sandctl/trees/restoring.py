@@ -50,6 +50,10 @@ class Restoration:
                 wanted and wanted.kind == FOLDER and any(within(p, entry.path) for p in self.paths)
             )
             if entry.kind == EXCLUDED or not (is_chosen or is_on_the_way):
+                if is_chosen and wanted and wanted.kind != EXCLUDED:
+                    raise Refusal(
+                        f"{entry.path} was a file then, and is now a folder that is excluded; move it away"
+                    )
                 for folder in folders if now else ():
                     folder.holds_excluded = True
                 continue
@@ -59,7 +63,7 @@ class Restoration:
                 yield self._change(folders, MAKE_FOLDER, wanted, now)
             if was_folder or is_folder:
                 folders.append(_Open(entry.path, now if was_folder else None, wanted, is_chosen))
-            elif wanted:
+            elif wanted and wanted.kind != EXCLUDED:
                 yield from self._put(folders, now, wanted, first_names)
             else:
                 yield self._change(folders, REMOVE, entry, now)
