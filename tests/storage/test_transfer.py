@@ -100,6 +100,23 @@ def test_an_export_that_fails_leaves_an_earlier_archive_as_it_was(chat, tmp_path
     assert (os.listdir(target.parent), target.read_text()) == (["kept.tar"], "earlier")
 
 
+@pytest.mark.parametrize(("kept", "padding"), [(0, 0), (700, 0), ((2 << 20) + 5, (1 << 20) - 5)])
+def test_a_file_that_shrinks_does_not_end_an_export(chat, tmp_path, monkeypatch, kept, padding):
+    (file := chat.workspace / "log").write_bytes(b"x" * (3 << 20))
+    (chat.workspace / "next").write_text("whole")
+    pack = archives.pack
+    monkeypatch.setattr(archives, "_CHUNKS_READ_AHEAD", 2)
+    monkeypatch.setattr(archives, "pack", lambda *given: os.truncate(file, kept) or pack(*given))
+    ran = chat.cli("export", tmp_path / "out.tar")
+    assert (ran.code, "/workspace/log" in ran.err) == (0, bool(padding))
+    chat.empty()
+    chat.manager.import_(tmp_path / "out.tar", force=True)
+    assert (file.read_bytes(), (chat.workspace / "next").read_text()) == (
+        b"x" * kept + bytes(padding),
+        "whole",
+    )
+
+
 def member(name, kind=tarfile.REGTYPE, data=b"", **fields):
     info = tarfile.TarInfo(name)
     info.type, info.size = kind, len(data)

@@ -5,11 +5,11 @@ import lzma
 import sqlite3
 import tarfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass
 from decimal import Decimal
-from itertools import islice
+from itertools import chain, islice, takewhile
 from typing import IO, Any, cast
 
 from sandctl.trees.inside.entries import (
@@ -34,6 +34,7 @@ from sandctl.trees.tree import HOME_ROOT, WORKSPACE, Tree
 INDEX = "sandctl.json"
 _VERSION = 1
 _LARGEST_INDEX = 32 * CHUNK
+_CHUNKS_READ_AHEAD = 32
 _TYPES = {FILE: tarfile.REGTYPE, FOLDER: tarfile.DIRTYPE, LINK: tarfile.SYMTYPE}
 _UNREADABLE = (
     tarfile.TarError,
@@ -66,8 +67,10 @@ def _header(name: str, entry: Entry, kind: bytes, link: str = "") -> bytes:
     return member.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape")
 
 
-def pack(folder: str, tree: Tree, found: Listing, progress: Progress) -> Iterator[bytes]:
-    """One sandbox's part. A file that is deleted meanwhile is left out."""
+def pack(
+    folder: str, tree: Tree, found: Listing, progress: Progress, on_padded: Callable[[str], None]
+) -> Iterator[bytes]:
+    """One sandbox's part of the archive. A file that is deleted meanwhile is left out."""
 
     progress.begin("reading")
     entries, gone = (entry for entry in found if entry.kind != EXCLUDED), set()
@@ -78,24 +81,42 @@ def pack(folder: str, tree: Tree, found: Listing, progress: Progress) -> Iterato
             name = f"{folder}/{entry.path}"
             if entry.first_name:
                 if entry.target in gone:
-                    raise Refusal(f"{entry.target} went while it was being read; try again")
+                    raise Refusal(f"{entry.target} was deleted while it was being read; try again")
                 yield _header(name, entry, tarfile.LNKTYPE, f"{folder}/{entry.target}")
             elif entry.kind != FILE:
                 yield _header(name, entry, _TYPES[entry.kind], entry.target)
-            elif (data := next(answers)) is False:
+            elif (first := next(answers)) is False:
                 gone.add(entry.path)
             else:
-                yield _header(name, entry, tarfile.REGTYPE)
-                left = entry.size
-                while isinstance(data, bytes):
-                    left -= len(data)
-                    progress.tick(0, len(data))
-                    yield data
-                    data = next(answers)
-                if left:
-                    raise Refusal(f"{entry.path} shrank while it was being read; try again")
-                yield bytes(-entry.size % tarfile.BLOCKSIZE)
+                yield from _file(name, entry, chain([first], answers), progress, on_padded)
         next(answers, None)
+
+
+def _file(
+    name: str,
+    entry: Entry,
+    answers: Iterator[bytes | bool],
+    progress: Progress,
+    on_padded: Callable[[str], None],
+) -> Iterator[bytes]:
+    """A file may shrink after it is listed, so its start is read before the header states its size.
+
+    If it is too large for that and then ends early, it is padded with zeros, as `tar` does.
+    """
+    chunks = cast(Iterator[bytes], takewhile(lambda answer: isinstance(answer, bytes), answers))
+    start = list(islice(chunks, _CHUNKS_READ_AHEAD))
+    left = size = sum(map(len, start)) if len(start) < _CHUNKS_READ_AHEAD else entry.size
+    yield _header(name, entry._replace(size=size), tarfile.REGTYPE)
+    for data in chain(start, chunks):
+        left -= len(data)
+        progress.tick(0, len(data))
+        yield data
+    if left:
+        on_padded(entry.path)
+    for at in range(0, left, CHUNK):
+        progress.tick()
+        yield bytes(min(left - at, CHUNK))
+    yield bytes(-size % tarfile.BLOCKSIZE)
 
 
 def finish(packed: list[Packed], now: float) -> bytes:

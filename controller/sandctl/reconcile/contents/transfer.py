@@ -1,10 +1,11 @@
 """Moves sandboxes' keys and private storage through a tar."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import IO
 
 from sandctl.reconcile.contents.filling import Copy, fill, require_fillable, require_room
-from sandctl.reconcile.contents.reach import access, explained
+from sandctl.reconcile.contents.reach import Access, access, explained
 from sandctl.reconcile.contents.snapshots import Snapshots
 from sandctl.reconcile.context import Context
 from sandctl.trees import archive
@@ -18,6 +19,14 @@ from sandctl_policy.identity import Key, SandboxKey, file_name
 _FORCE = "--force replaces them, and keeps them as a snapshot"
 
 
+def _warn_of_padding(opened: Access, path: str) -> None:
+    opened.context.reporter.warning(
+        "a file shrank during the export, so its copy ends in zeros",
+        sandbox=opened.key,
+        path=opened.layout.absolute(path),
+    )
+
+
 def export(context: Context, keys: Sequence[SandboxKey], file: IO[bytes], progress: Progress) -> None:
     state, packed = context.state, []
     for key in keys:
@@ -25,9 +34,8 @@ def export(context: Context, keys: Sequence[SandboxKey], file: IO[bytes], progre
             if key.is_scope:
                 raise Refusal("its workspace is OpenClaw's; copy that folder instead")
             files, folder = opened.files("read", private=True), file_name("", key)
-            for data in archive.pack(
-                folder, files.tree, scanned(files.tree, files.layout.whole, progress), progress
-            ):
+            found = scanned(files.tree, files.layout.whole, progress)
+            for data in archive.pack(folder, files.tree, found, progress, partial(_warn_of_padding, opened)):
                 file.write(data)
             initialised = state.claims.initialised(key) is not None
             packed.append(archive.Packed(key, folder, initialised, state.tool_allowlists.of(key)))
