@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from sandctl import InvalidSelection, StorageError
+from sandctl import InvalidSelection, SandctlError, StorageError
 from sandctl.reconcile import storage
 from sandctl.store.rollouts import Rollout
 
@@ -68,6 +68,17 @@ def test_down_with_purge_and_expiry_leave_no_event_either(chat):
     chat.manager.get_or_create(USER, "2").snapshot()
     chat.world.cli("down", "--purge", "--force")
     assert traces(chat.world.state) == []
+
+
+def test_calls_on_the_handle_of_a_purged_sandbox_leave_no_lock_with_the_id(chat):
+    box = chat.manager.get_or_create(USER, "1")
+    snapshot = box.snapshot()
+    chat.manager.remove(USER, purge=True)
+    for call in (box.restore, box.diff, box.patch, lambda wanted: box.fork(USER, "2", snapshot=wanted)):
+        with pytest.raises(SandctlError):
+            call(snapshot)
+        assert traces(chat.world.state) == []
+    assert (box.snapshots(), traces(chat.world.state)) == ([], [])
 
 
 def test_remove_keeps_files_unless_it_purges_and_takes_only_what_is_named(chat):
