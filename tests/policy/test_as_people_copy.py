@@ -139,6 +139,7 @@ def test_diff_reads_a_long_bind_whose_variable_is_unset():
         ({"cap_add": []}, "docker.capDrop"),
         ({"command": "x"}, "docker.setupCommand"),
         ({"env_file": ".env"}, "`NAME: ${NAME}`"),
+        ({"healthcheck": {}}, "sandbox.healthCheck.command"),
         ({"ports": []}, "`sandctl forward`"),
         ({"user": "$(id -u):$(id -g)"}, "leave docker.user out"),
         ({"user": "${UID}:${GID}"}, "leave docker.user out"),
@@ -279,3 +280,7 @@ def test_a_secret_or_a_variable_of_the_hosts_widens_access(pair):
 @pytest.mark.parametrize(("old", "new"), [("LOG=debug", "LOG=${HOST}"), ("KEY=${HOST}", "KEY=${OTHER}")])
 def test_filling_a_variable_from_a_new_one_of_the_hosts_widens_access(old, new):
     assert access_of([old], [new]) == ["widens"]
+
+
+def test_a_build_outside_docker_is_pointed_to_its_key():
+    assert "docker.build.context" in fault(sandbox(build="."))

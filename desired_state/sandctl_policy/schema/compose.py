@@ -23,7 +23,7 @@ _RENAMED = {
 _COMMAND = "a sandbox runs the commands that it is sent; put what must run first in docker.setupCommand"
 _PORTS = "a sandbox publishes no port; reach one with `sandctl forward`"
 _OTHERWISE = {
-    "build": "build the image yourself, and name it in docker.image",
+    "build": "name the folder to build from in docker.build.context",
     "capadd": "list in docker.capDrop the capabilities to drop, instead of ALL",
     "command": _COMMAND,
     "entrypoint": _COMMAND,
@@ -33,12 +33,13 @@ _OTHERWISE = {
     "envfile": "list each variable in docker.env as `NAME: ${NAME}`, which .env beside the policy can fill",
     "expose": _PORTS,
     "ports": _PORTS,
+    "healthcheck": "write its test as sandbox.healthCheck.command",
     "networks": "name one network in docker.network, or allow hosts in egress.allow",
     "restart": "`sandctl watch` restarts a sandbox, and `alwaysOn: true` keeps it from stopping when idle",
     "securityopt": "no-new-privileges is set for you; for profiles, use docker.seccompProfile and docker.apparmorProfile",
     "shmsize": 'write docker.tmpfs: [/tmp, /var/tmp, /run, "/dev/shm:size=1g"], with your size',
     **dict.fromkeys(("privileged", "devices", "pid", "ipc"), "a sandbox never gets that; remove it"),
-    **dict.fromkeys(("init", "tty", "stdinopen", "healthcheck"), "sandctl sees to that itself; remove it"),
+    **dict.fromkeys(("init", "tty", "stdinopen"), "sandctl sees to that itself; remove it"),
     **dict.fromkeys(("dependson", "hostname", "labels", "logging"), "sandctl has no such setting; remove it"),
 }
 
