@@ -25,8 +25,7 @@ _CLOSING_PATIENCE = 10.0
 
 
 class Core:
-    def __init__(self, name: str = "core") -> None:
-        self._name = name
+    def __init__(self) -> None:
         self._pid = os.getpid()
         self._changed = threading.Condition()
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -53,7 +52,7 @@ class Core:
         with self._changed:
             if self._loop is None:
                 loop = asyncio.new_event_loop()
-                self._thread = start_thread(self._name, partial(_run_until_stopped, loop))
+                self._thread = start_thread("core", partial(_run_until_stopped, loop))
                 self._loop = loop
             return self._loop
 

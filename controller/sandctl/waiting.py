@@ -1,9 +1,11 @@
-"""Ways for coroutines on one loop to wait: for a condition, for work that they share, and for a thread."""
+"""Ways for coroutines on one loop to wait: for a condition, for shared work, for a socket and for a thread."""
 
 import asyncio
 import concurrent.futures
+import socket
 from collections import Counter
 from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 from sandctl.threads import start_thread
@@ -89,6 +91,29 @@ class KeptRead(Generic[T]):
         await asyncio.wait([self._reading])
         reading, self._reading = self._reading, None
         return reading.result()
+
+
+async def readable(connection: socket.socket) -> None:
+    """Waits until the socket has something to read, and reads none of it."""
+    loop, ready, descriptor = asyncio.get_running_loop(), asyncio.Event(), connection.fileno()
+    loop.add_reader(descriptor, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(descriptor)
+
+
+async def next_connection(listener: socket.socket, retry_after: float) -> socket.socket:
+    while True:
+        with suppress(OSError):  # most likely a shortage of descriptors, which may pass
+            return (await asyncio.get_running_loop().sock_accept(listener))[0]
+        await asyncio.sleep(retry_after)
+
+
+def call_on_loop(loop: asyncio.AbstractEventLoop, call: Callable[..., object], *arguments: object) -> None:
+    """Schedules the call from any thread. If the loop has closed, the call is dropped."""
+    with suppress(RuntimeError):
+        loop.call_soon_threadsafe(call, *arguments)
 
 
 def on_own_thread(name: str, call: Callable[[], T]) -> asyncio.Future[T]:

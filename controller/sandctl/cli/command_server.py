@@ -27,7 +27,7 @@ from sandctl.service.controller import Controller
 from sandctl.service.lending import borrowed
 from sandctl.service.policy_source import Location, PolicySource
 from sandctl.store.instance import Instance
-from sandctl.waiting import Changes, on_own_thread
+from sandctl.waiting import Changes, next_connection, on_own_thread
 from sandctl_policy.errors import SandctlError
 from sandctl_policy.tree import working_folder
 
@@ -73,11 +73,7 @@ class CommandServer:
 
     async def _accept(self, listener: socket.socket) -> None:
         while True:
-            try:
-                connection, _ = await asyncio.get_running_loop().sock_accept(listener)
-            except OSError:  # out of descriptors, which may pass
-                await asyncio.sleep(_RETRY)
-                continue
+            connection = await next_connection(listener, _RETRY)
             self._serving.add(task := asyncio.create_task(self._serve(connection)))
             task.add_done_callback(self._serving.discard)
             task.add_done_callback(lambda _: self._changes.notify())

@@ -16,6 +16,7 @@ from sandctl.core import Core
 from sandctl.errors import ManagerClosed
 from sandctl.service import wire
 from sandctl.service.policy_source import PolicySource
+from sandctl.waiting import call_on_loop
 
 T = TypeVar("T")
 _CHOOSES_THE_INSTANCE = re.compile(
@@ -69,8 +70,7 @@ class RemoteInvoker(Invoker):
 
     def send(self, kind: int, payload: bytes = b"") -> None:
         """Sends a frame from any thread. It never waits for the client to read, so it is only for short messages."""
-        with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self._send, kind, payload)
+        call_on_loop(self._loop, self._send, kind, payload)
 
     def _send(self, kind: int, payload: bytes) -> None:
         if not self._writer.is_closing():

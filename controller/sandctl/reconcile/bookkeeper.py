@@ -68,14 +68,18 @@ def enrol(context: Context, plan: Plan) -> None:
                 context.state.records.add(key, claimed=False)
 
 
-@contextmanager
-def recording(context: Context, look: Look, action: Action) -> Iterator[None]:
-    fields = {
+def log_fields(action: Action) -> dict[str, str]:
+    return {
         "sandbox": action.key,
         "action": action.verb,
         "resource": action.resource,
         "reason": action.reason,
     }
+
+
+@contextmanager
+def recording(context: Context, look: Look, action: Action) -> Iterator[None]:
+    fields = log_fields(action)
     context.reporter.info("applying", **fields)
     began = time.monotonic()
     yield

@@ -21,7 +21,7 @@ from sandctl.reconcile.room import Room
 from sandctl.reconcile.sync import Sync
 from sandctl.reconcile.wishes import EVICT, Converge, Lane, Outcome, PutAway, Use, Wish, lane_of
 from sandctl.reporting import Reporter
-from sandctl.waiting import on_own_thread
+from sandctl.waiting import call_on_loop, on_own_thread
 from sandctl_policy.errors import SandctlError
 from sandctl_policy.identity import SandboxKey
 
@@ -70,7 +70,7 @@ class Dispatcher:
         self._watcher = watcher
         self._loop = asyncio.get_running_loop()
         self._tickets: defaultdict[SandboxKey, list[_Ticket]] = defaultdict(list)
-        self._room = Room(context, partial(self._on_loop, self._evict), self.queue.in_turn)
+        self._room = Room(context, partial(call_on_loop, self._loop, self._evict), self.queue.in_turn)
         self._images = Images(context)
         self._chores = WorkQueue[str, str](("room", "leases"), lambda lane: 1, self._do_chore)
         self._failures: Counter[SandboxKey] = Counter()
@@ -84,10 +84,6 @@ class Dispatcher:
                 or self._context.state.applied.current().policy.controller["rollout.maxParallel"]
             )
         return 1
-
-    def _on_loop(self, call: Callable[..., object], *arguments: object) -> None:
-        with suppress(RuntimeError):  # it has closed
-            self._loop.call_soon_threadsafe(call, *arguments)
 
     @property
     def idle(self) -> bool:
@@ -205,8 +201,8 @@ class Dispatcher:
             audience.set(reporters | {self._context.reporter.own} if self._watcher else reporters)
             return Sync(self._context, self._room, self._images, turn, key, wish, admitted).run()
 
-        step_aside = partial(self._on_loop, self.queue.step_aside, key)
-        wake = partial(self._on_loop, self._wake, key, lane_of(wish))
+        step_aside = partial(call_on_loop, self._loop, self.queue.step_aside, key)
+        wake = partial(call_on_loop, self._loop, self._wake, key, lane_of(wish))
         turn = _Turn(step_aside, check, wake, partial(self._has_caller, key))
         self.left_out -= {key} if isinstance(wish, Use) else set()
         admitted, reporters = key.owner not in self.left_out, {t.reporter for t in tickets if t.reporter}

@@ -78,6 +78,11 @@ class Images:
     def close(self) -> None:
         self._closed = True
 
+    def _progress(self, subject: str, line: str) -> None:
+        if self._closed:
+            raise Postponed("the leader is ending")
+        self._context.reporter.progress(subject, line)
+
     def _build(self, blueprint: Blueprint) -> None:
         context, name, recipe = self._context, blueprint.spec.image, blueprint.spec.recipe
         assert recipe is not None
@@ -85,11 +90,6 @@ class Images:
         how = Build(
             recipe.platform, arguments=recipe.arguments, timeout=policy.controller["rollout.buildTimeout"]
         )
-
-        def progress(line: str) -> None:
-            if self._closed:
-                raise Postponed("the leader is ending")
-            context.reporter.progress(subject, policy.redact(line))
 
         try:
             with tempfile.TemporaryDirectory() as folder:
@@ -102,7 +102,9 @@ class Images:
                     file.chmod(0o755 if runs else 0o644)
                 for inner in filter(Path.is_dir, Path(folder).rglob("*")):  # whatever the umask
                     inner.chmod(0o755)
-                context.engine.build(folder, name, progress, how)
+                context.engine.build(
+                    folder, name, lambda line: self._progress(subject, policy.redact(line)), how
+                )
         except ImageError as error:
             cause, _, log = str(error).partition("\n")
             limit = " (controller.rollout.buildTimeout)" * cause.startswith("it was still running")
@@ -136,12 +138,7 @@ class Images:
                 f"there is no image {name}, which OpenClaw has you build; build it, or set docker.image to sandctl-base"
             )
         subject = f"pulling {name}"
-
-        def progress(line: str) -> None:
-            if self._closed:
-                raise Postponed("the leader is ending")
-            reporter.progress(subject, line)
-
+        progress = partial(self._progress, subject)
         try:
             progress("")
             engine.pull(name, progress, platform)

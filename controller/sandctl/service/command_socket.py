@@ -8,24 +8,20 @@ from sandctl.service.lending import lend
 from sandctl.service.wire import command_socket_path
 from sandctl.store import sockets
 from sandctl.store.disk import remove_file
+from sandctl.waiting import readable
 
 _RETRY = 0.5
 
 
 async def hold_command_socket(context: Context, policy_path: str) -> None:
     """Holds the socket until it is cancelled. If this fails, clients run their commands themselves."""
-    loop, path = asyncio.get_running_loop(), command_socket_path(context.state.folder)
+    path = command_socket_path(context.state.folder)
     arguments = [context.state.folder, policy_path, context.engine.address]
     with suppress(OSError), sockets.listen(path, 0o600) as listener:
         listener.setblocking(False)
         try:
             while True:
-                called = asyncio.Event()
-                loop.add_reader(listener, called.set)
-                try:
-                    await called.wait()
-                finally:
-                    loop.remove_reader(listener)
+                await readable(listener)
                 if not await lend(context, listener, "sandctl.cli.command_server", arguments):
                     with suppress(OSError):
                         while True:

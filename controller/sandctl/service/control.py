@@ -19,6 +19,7 @@ from sandctl.service.wire import PROTOCOL, socket_path
 from sandctl.store import sockets
 from sandctl.store.disk import remove_file
 from sandctl.store.state import State
+from sandctl.waiting import call_on_loop, next_connection
 from sandctl_policy import errors as policy_errors
 from sandctl_policy.errors import PolicyError, SandctlError
 from sandctl_policy.tree import Source
@@ -112,8 +113,7 @@ class Peer:
             self._writer.write(_line(message))
 
     def _say(self, level: str, *arguments: str | None, **fields: Any) -> None:
-        with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(self.send, {"say": [level, arguments, fields]})
+        call_on_loop(self._loop, self.send, {"say": [level, arguments, fields]})
 
     def info(self, event: str, **fields: Any) -> None:
         self._say("info", event, **fields)
@@ -141,11 +141,7 @@ class ControlServer:
 
     async def _accept(self) -> None:
         while True:
-            try:
-                connection, _ = await asyncio.get_running_loop().sock_accept(self._listener)
-            except OSError:  # out of descriptors, which may pass
-                await asyncio.sleep(_RETRY)
-                continue
+            connection = await next_connection(self._listener, _RETRY)
             keep_from_children(connection)
             self._serving.add(task := asyncio.create_task(self._serve(connection)))
             task.add_done_callback(self._serving.discard)

@@ -6,6 +6,7 @@ from functools import partial
 from sandctl.ids import ContainerId
 from sandctl.planning.actions import Decision, SandboxState
 from sandctl.planning.observed import ObservedSandbox
+from sandctl.reconcile.bookkeeper import log_fields
 from sandctl.reconcile.context import Context
 from sandctl.reconcile.meter import Meter
 from sandctl.reconcile.survey import Survey
@@ -51,7 +52,7 @@ class Fleet:
             self._context.reporter.warning("sandboxes are not confined as declared", error=warning)
         self._warnings = survey.plan.warnings
 
-    def note_sync(self, key: SandboxKey, outcome: Outcome) -> None:
+    def note_sync(self, outcome: Outcome) -> None:
         if outcome.done:
             self.expect_change()
         if (last := outcome.last) is None:
@@ -59,14 +60,8 @@ class Fleet:
         self._note(last.found, last.decision)
         now = self._context.clock.now()
         for action in last.decision.actions if last.decision.notes.get("orphaned_at") else ():
-            fields = {
-                "sandbox": key,
-                "action": action.verb,
-                "resource": action.resource,
-                "reason": action.reason,
-            }
             self._context.reporter.warning(
-                "to be pruned", **fields, within=format_duration(max(round(action.due - now), 0))
+                "to be pruned", **log_fields(action), within=format_duration(max(round(action.due - now), 0))
             )
 
     def _forget(self, key: SandboxKey) -> None:

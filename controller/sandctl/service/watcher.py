@@ -6,7 +6,6 @@ import sys
 import time
 import traceback
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -32,6 +31,7 @@ from sandctl.service.loss_trigger import LossTrigger
 from sandctl.service.policy_source import PolicySource
 from sandctl.service.reload import Reloader
 from sandctl.service.watcher_status import publish_status, withdraw_status
+from sandctl.waiting import call_on_loop
 from sandctl_policy.errors import PolicyError, SandctlError
 from sandctl_policy.identity import SandboxKey
 
@@ -98,11 +98,7 @@ class Watcher:
         self._chores.add(chore, "files" if chore == "policy" else "engine", delay, postpone=postpone)
 
     def _on_loop(self, call: Callable[..., None]) -> Callable[..., None]:
-        def from_any_thread(*arguments: object) -> None:
-            with suppress(RuntimeError):  # it has closed
-                self._loop.call_soon_threadsafe(call, *arguments)
-
-        return from_any_thread
+        return partial(call_on_loop, self._loop, call)
 
     async def reload(self) -> PolicyError | None:
         """Puts the files in force, or gives the reason that they can't be. A save that is under way gets to finish."""
@@ -244,7 +240,7 @@ class Watcher:
             self._metrics.passed(self._state.applied.current().policy.controller["resync"])
 
     def _synced(self, key: SandboxKey, wish: Wish, outcome: Outcome) -> None:
-        self._fleet.note_sync(key, outcome)
+        self._fleet.note_sync(outcome)
         if isinstance(outcome.error, EngineUnavailable):
             self._add("active", _PLACES_SETTLE)  # the failed survey puts the error in `status`
         elif outcome.error and not isinstance(outcome.error, TooManySandboxes):

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import h11
 
 from sandctl.gateway.relay import CHUNK, send
+from sandctl.waiting import readable
 
 _LONGEST_HEAD = 64 * 1024
 
@@ -35,17 +36,9 @@ class PlainWire:
         while not self.unread:
             with suppress(BlockingIOError):
                 return self.socket.recv(CHUNK)
-            await self._readable()
+            await readable(self.socket)
         data, self.unread = self.unread, b""
         return data
-
-    async def _readable(self) -> None:
-        loop, ready, descriptor = asyncio.get_running_loop(), asyncio.Event(), self.socket.fileno()
-        loop.add_reader(descriptor, ready.set)
-        try:
-            await ready.wait()
-        finally:
-            loop.remove_reader(descriptor)
 
     async def send(self, data: bytes) -> None:
         await send(self.socket, data)

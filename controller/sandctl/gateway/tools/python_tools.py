@@ -5,7 +5,6 @@ import inspect
 import re
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
 from functools import cache, partial
 from typing import Any, get_args, get_type_hints
 
@@ -17,6 +16,7 @@ from sandctl.errors import InvalidArgument, ToolError
 from sandctl.gateway.tools.caller import Caller
 from sandctl.gateway.tools.tool import Call, Tool
 from sandctl.threads import start_thread
+from sandctl.waiting import call_on_loop
 from sandctl_policy.access import Kind
 
 FindLoop = Callable[[], asyncio.AbstractEventLoop | None]
@@ -121,8 +121,7 @@ async def _on_own_thread(invoke: Callable[[], Any], call: Call) -> Any:
             done.set_exception(error if isinstance(error, Exception) else RuntimeError(repr(error)))
 
     def free(release: Callable[[], None], _: object) -> None:
-        with suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(release)
+        call_on_loop(loop, release)
 
     done.set_running_or_notify_cancel()
     start_thread("tool", run)
