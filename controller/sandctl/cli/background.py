@@ -26,7 +26,9 @@ _POLL = 0.2
 _CHUNK = 1024 * 1024
 _WIDEST_COMMAND = 80
 _STREAMS: dict[int, Literal["stdout", "stderr"]] = {1: "stdout", 2: "stderr"}
-Id = Annotated[str, typer.Argument(metavar="ID", help="As `exec --detach` or `ps` prints it, or its start.")]
+Id = Annotated[
+    str, typer.Argument(metavar="ID", help="An id from `exec --detach` or `ps`, or a prefix of one.")
+]
 
 
 @contextmanager
@@ -166,7 +168,7 @@ def kill(
     config: options.Config = None,
     signal: Annotated[
         str | None,
-        typer.Option("--signal", "-s", metavar="NAME", help="Only send this, such as TERM or HUP."),
+        typer.Option("--signal", "-s", metavar="NAME", help="Only send this signal, such as TERM or HUP."),
     ] = None,
 ) -> None:
     """End a background process, and all that it started.

@@ -107,7 +107,7 @@ def reconcile(
     saved: Annotated[
         str | None,
         typer.Option(
-            "--plan", metavar="FILE", help="Only if the policy and images are still this saved plan's."
+            "--plan", metavar="FILE", help="Apply only if the policy and images still match this saved plan."
         ),
     ] = None,
 ) -> None:

@@ -29,7 +29,7 @@ def build(
     name: Annotated[
         str,
         typer.Argument(
-            help="The recipe: base, claude, full, browser or controller.", autocompletion=_recipes
+            help="The recipe: base, claude, data, full, browser or controller.", autocompletion=_recipes
         ),
     ],
     tag: Annotated[str | None, typer.Option("--tag", "-t", help="Default: sandctl-NAME:latest.")] = None,

@@ -21,7 +21,7 @@ def report_outcomes(outcomes: dict[str, str], as_json: bool) -> None:
         return
     for key, outcome in outcomes.items():
         say(
-            f"{key}: {'busy; that happens when its running work ends (--now ends it)' if outcome == 'deferred' else outcome}"
+            f"{key}: {'busy; this takes effect when its running work ends (--now ends it)' if outcome == 'deferred' else outcome}"
         )
     if not outcomes:
         say("No sandboxes.")
@@ -76,7 +76,7 @@ def rm(
     agent: options.Agent = None,
     session: options.Session = None,
     user: Annotated[
-        str | None, typer.Option("--user", metavar="ID", help="A user; alone, all of theirs.")
+        str | None, typer.Option("--user", metavar="ID", help="A user. Without --chat, all their sandboxes.")
     ] = None,
     chat: options.Chat = None,
     purge: options.Purge = False,

@@ -23,7 +23,7 @@ Now = Annotated[bool, typer.Option("--now", help="End running work instead of le
 Purge = Annotated[
     bool, typer.Option("--purge", help="Also delete private storage. Never an agent's own workspace.")
 ]
-Browser = Annotated[bool, typer.Option("--browser", help="Their browsers instead.")]
+Browser = Annotated[bool, typer.Option("--browser", help="Act on the sandboxes' browsers instead.")]
 
 
 def agent_option(text: str) -> Any:
@@ -39,8 +39,8 @@ def _agents(context: typer.Context) -> list[str]:
 
 
 Agent = Annotated[str | None, agent_option("An agent. Default: the default one.")]
-OnlyAgent = Annotated[str | None, agent_option("Only this agent's.")]
-OnlyUser = Annotated[str | None, typer.Option("--user", metavar="ID", help="Only this user's.")]
+OnlyAgent = Annotated[str | None, agent_option("Only this agent's sandboxes.")]
+OnlyUser = Annotated[str | None, typer.Option("--user", metavar="ID", help="Only this user's sandboxes.")]
 Session = Annotated[
     str | None, typer.Option("--session", metavar="KEY", help="A session, or any key that `list` prints.")
 ]

@@ -35,7 +35,7 @@ def show_rollouts(rollouts: list[dict[str, Any]]) -> None:
             styled(f": {what}; {one['updated']} of {one['sandboxes']} sandboxes have it{canaries}"),
         )
         if one["error"]:
-            fix = "Mend it, or run `sandctl rollout undo`; `sandctl rollout resume` tries it again."
+            fix = "Fix the cause, or run `sandctl rollout undo`; `sandctl rollout resume` tries it again."
             out(styled(" " * 11 + f"{one['error']}\n{fix}".replace("\n", "\n" + " " * 11), "red"))
 
 
@@ -83,7 +83,7 @@ def status(
         show_rollouts(rollouts) if rollouts else say("No rollout is under way.")
         show_holds(undone_to, observed.book.paused)
     if wait and is_moving:
-        tell("note", "cyan", "no watcher runs, so it goes on only with `sandctl reconcile`")
+        tell("note", "cyan", "no watcher runs, so the rollout goes on only with `sandctl reconcile`")
     if any(one["stage"] == "halted" for one in rollouts):
         raise typer.Exit(1)
     if wait and rollouts:
@@ -92,9 +92,9 @@ def status(
 
 def show_holds(undone_to: int | None, paused: bool) -> None:
     if undone_to:
-        say(f"Revision {undone_to} stands in for the file, until that or an image next changes.")
+        say(f"Revision {undone_to} stands in for the file, until the file or an image next changes.")
     if paused:
-        say("Rollouts are paused, but for revocations. `sandctl rollout resume` lets them go on.")
+        say("Rollouts are paused, except for revocations. `sandctl rollout resume` lets them go on.")
 
 
 def history(context: typer.Context, config: options.Config = None, as_json: options.Json = False) -> None:
@@ -142,7 +142,7 @@ def _tell_watcher(controller: "Controller") -> bool:
 
 
 def pause(context: typer.Context, config: options.Config = None) -> None:
-    """Hold back every change to containers, but for those that take access away.
+    """Hold back every change to containers, except those that take access away.
 
     Example: sandctl rollout pause
     """

@@ -23,7 +23,8 @@ def separate(
     ] = None,
     config: options.Config = None,
     assume_copy: Annotated[
-        bool, typer.Option("--assume-copy", help="Its original is on another machine, so it can't be seen.")
+        bool,
+        typer.Option("--assume-copy", help="Treat it as a copy, though its original is on another machine."),
     ] = False,
     force: options.Force = False,
     as_json: options.Json = False,

@@ -54,7 +54,7 @@ def create(
     user: options.User = None,
     chat: options.Chat = None,
     name: Annotated[
-        str | None, typer.Option("--name", metavar="NAME", help="A named one stays until you remove it.")
+        str | None, typer.Option("--name", metavar="NAME", help="A named snapshot stays until you remove it.")
     ] = None,
     as_json: options.Json = False,
 ) -> None:
@@ -97,7 +97,9 @@ def list_(
 def diff(
     context: typer.Context,
     old: Annotated[str, typer.Argument(metavar="A", help="A snapshot's id or name.")],
-    new: Annotated[str | None, typer.Argument(metavar="[B]", help="Another. Default: the files now.")] = None,
+    new: Annotated[
+        str | None, typer.Argument(metavar="[B]", help="A second snapshot. Default: the files now.")
+    ] = None,
     config: options.Config = None,
     agent: options.Agent = None,
     session: options.Session = None,
@@ -134,7 +136,7 @@ def restore(
     context: typer.Context,
     snapshot: Wanted,
     paths: Annotated[
-        list[str] | None, typer.Argument(metavar="[PATH]...", help="Only these, as the sandbox knows them.")
+        list[str] | None, typer.Argument(metavar="[PATH]...", help="Restore only these paths in the sandbox.")
     ] = None,
     config: options.Config = None,
     agent: options.Agent = None,
@@ -193,11 +195,12 @@ def fork(
         str | None, typer.Option("--to-session", metavar="KEY", help="The new session.")
     ] = None,
     to_user: Annotated[
-        str | None, typer.Option("--to-user", metavar="ID", help="Or its user, with --to-chat.")
+        str | None, typer.Option("--to-user", metavar="ID", help="The new chat's user, with --to-chat.")
     ] = None,
     to_chat: Annotated[str | None, typer.Option("--to-chat", metavar="ID", help="The new chat.")] = None,
     snapshot: Annotated[
-        str | None, typer.Option("--snapshot", metavar="ID", help="Copy this. Default: the files now.")
+        str | None,
+        typer.Option("--snapshot", metavar="ID", help="Copy this snapshot. Default: the files now."),
     ] = None,
     as_json: options.Json = False,
 ) -> None:

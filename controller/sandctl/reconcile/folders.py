@@ -95,7 +95,9 @@ def _check_host_paths(context: Context, key: SandboxKey, blueprint: Blueprint) -
             raise SandboxFailed(f"{source} does not exist; create it, or take it out of docker.binds")
     for mount in spec.host_mounts if spec.loan else ():
         if mount.source != spec.workspace and not os.path.exists(mount.source):
-            raise SandboxFailed(f"{mount.source} is gone; OpenClaw's next turn in this scope sees to that")
+            raise SandboxFailed(
+                f"{mount.source} is gone; OpenClaw's next turn in this scope will correct that"
+            )
     if spec.seccomp not in (None, "unconfined") and spec.seccomp_content is None:
         raise SandboxFailed(f"{spec.seccomp} does not exist; create it, or correct docker.seccompProfile")
     if spec.workspace is None:

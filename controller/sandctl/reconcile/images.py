@@ -135,7 +135,7 @@ class Images:
             return
         if name == OPENCLAWS_IMAGE:
             raise ImageError(
-                f"there is no image {name}, which OpenClaw has you build; build it, or set docker.image to sandctl-base"
+                f"there is no image {name}, which OpenClaw expects you to build; build it, or set docker.image to sandctl-base"
             )
         subject = f"pulling {name}"
         progress = partial(self._progress, subject)

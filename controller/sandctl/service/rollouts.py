@@ -116,7 +116,7 @@ def prepare_undo(context: Context, to: int | None) -> Undoing:
         now = context.engine.image_id(name)
         if (known := revision.images.get(name)) and not context.engine.image_id(known):
             raise StateError(
-                f"the image that {name} was in revision {revision.number} is no longer on the engine"
+                f"the image that revision {revision.number} used for {name} is no longer on the engine"
             )
         pins[name] = now, known or now
     return Undoing(

@@ -140,7 +140,7 @@ def _watcher(controller: Controller) -> Iterator[Finding]:
         yield Finding(
             "watcher",
             "warning",
-            "none runs, so edits and idle limits wait for a command",
+            "no watcher is running, so edits and idle limits wait for a command",
             "run `sandctl watch`",
         )
     elif controller.core.run(controller.leadership.ask_watcher({"op": "tools"}, PATIENCE)) is not None and (
@@ -171,7 +171,7 @@ def _images(engine: Engine, targets: list[Target]) -> Iterator[Finding]:
                 "images",
                 "warning",
                 f"{name} is not on the engine yet",
-                f"run `{fix}`; or the first use does that",
+                f"run `{fix}`, or let the first use do that",
             )
 
 
@@ -183,7 +183,7 @@ def _neighbours(engine: Engine, controller: Controller) -> Iterator[Finding]:
             yield Finding("leftovers", "ok", f"{detail}, and its state in {other.folder}")
         else:
             fix = f"unless they are another user's, run `sandctl down --instance {other.id}`"
-            yield Finding("leftovers", "warning", f"{detail}, and no state of yours", fix)
+            yield Finding("leftovers", "warning", f"{detail}, but you have no state folder for it", fix)
     if not others:
         yield Finding("leftovers", "ok", "no other instance has containers here")
     for found in peers_containers(engine):

@@ -52,7 +52,7 @@ def try_sandbox(
         yield Finding(
             "sandbox",
             "warning",
-            "none was tried, since the image is missing",
+            "no sandbox was tried, since the image is missing",
             "get the image, and run this again",
         )
         return
