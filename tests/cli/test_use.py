@@ -1,6 +1,7 @@
 """`exec`, `shell` and `cp`, as processes."""
 
 import fcntl
+import json
 import os
 import pty
 import select
@@ -8,6 +9,8 @@ import signal
 import struct
 import subprocess
 import termios
+
+import pytest
 
 from support.world import until
 
@@ -107,3 +110,19 @@ def test_cp_copies_both_ways_and_says_what_it_left_out(real_world):
         2,
         1,
     ]
+
+
+@pytest.mark.slow
+def test_run_code_prints_while_the_cell_runs_and_interrupts_it_when_the_reader_goes(real_world):
+    real_world.write(docker={"image": real_world.outside.data})
+    endless = real_world.spawn(
+        "run-code", "import time\nwhile True: print('é', flush=True); time.sleep(0.05)"
+    )
+    assert endless.stdout.readline() == "é\n".encode()
+    endless.stdout.close()
+    assert endless.wait(20) == 128 + signal.SIGPIPE
+    cell = "import sys; display(1); print(2); print('warned', file=sys.stderr); 3"
+    assert run(real_world, "run-code", cell) == (0, b"1\n2\n3\n", b"warned\n")
+    code, out, err = run(real_world, "run-code", "--json", "print(2); 1 / 0")
+    assert (code, json.loads(out)["stdout"], err) == (1, "2\n", b"")
+    assert run(real_world, "run-code", os.fsdecode(b"'\xff'"))[0] == 125

@@ -1,6 +1,8 @@
 """`sandctl run-code`, `mv` and `changes`."""
 
 import json
+import re
+import signal
 import sys
 from contextlib import suppress
 from dataclasses import asdict
@@ -11,7 +13,7 @@ import typer
 from sandctl.cli import options
 from sandctl.cli.console import emit, say, tell
 from sandctl.cli.use import own_failures, timeout_of, using
-from sandctl.text import printable
+from sandctl.errors import InvalidArgument
 
 
 def run_code(
@@ -23,7 +25,7 @@ def run_code(
     user: options.User = None,
     chat: options.Chat = None,
     name: Annotated[
-        str | None, typer.Option("--context", metavar="NAME", help="Each has its own variables.")
+        str | None, typer.Option("--context", metavar="NAME", help="Each context has its own variables.")
     ] = None,
     timeout: Annotated[
         str, typer.Option("--timeout", metavar="DURATION", help="Interrupt it after this long.")
@@ -34,23 +36,28 @@ def run_code(
 
     Example: sandctl run-code 'total = 6 * 7; total'
     """
+    from sandctl.api.arguments import seconds_of
+    from sandctl.api.cells import Cell, Context, run_cell
     from sandctl.api.execution import TIMED_OUT
-    from sandctl.api.sandbox import Sandbox
+    from sandctl.api.output import MAX_OUTPUT
+    from sandctl.cli.shown_cell import ShownCell
     from sandctl.service.selection import Selection
 
     seconds = timeout_of(timeout)
     text = sys.stdin.buffer.read().decode("utf-8-sig", "replace") if code == "-" else code
-    with own_failures(), using(context, config, Selection(agent, session, user, chat)) as opened:
-        ran = Sandbox(*opened).run_code(text, context=name, timeout=seconds)
+    with own_failures(), using(context, config, Selection(agent, session, user, chat)) as (router, key):
+        if re.search("[\ud800-\udfff]", text):  # how Python keeps an argument's stray bytes
+            raise InvalidArgument("the code is not valid UTF-8")
+        cell = (Cell if as_json else ShownCell)(
+            router, key, text, Context(name), seconds_of(seconds), MAX_OUTPUT
+        )
+        try:
+            ran = router.core.run(run_cell(cell))
+        except BrokenPipeError:
+            raise typer.Exit(128 + signal.SIGPIPE) from None
     if as_json:
         emit({name.replace("_out", "Out"): value for name, value in asdict(ran).items()})
     else:
-        if ran.restarted:
-            tell("note", "cyan", "the kernel had restarted, so earlier variables are gone")
-        for stream, printed in ((sys.stdout, ran.stdout), (sys.stderr, ran.stderr)):
-            stream.write(printable(printed) if stream.isatty() else printed.encode(errors="replace").decode())
-        for result in ran.results:
-            say(str(result.get("text/plain") or ", ".join(result)))
         for hit in ran.limits:
             tell("limit", "yellow", hit.message)
         if ran.timed_out:
