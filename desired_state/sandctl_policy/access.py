@@ -26,7 +26,7 @@ def verdict(
     agents: Sequence[Agent], tool: str, kind: Kind, allowlist: Sequence[str] | None = None
 ) -> Verdict:
     """A shared sandbox gets what all its agents allow."""
-    # Code can do all that a command can, so it is allowed exactly where that is, unless it is denied by name.
+    # `run_code` can do all that `exec` can, so it is allowed wherever `exec` is, unless it is denied by name.
     if (tool, kind) == ("run_code", "built-in") and not any(agent.tools.denial(tool) for agent in agents):
         tool = "exec"
     verdicts = [_of_agent(agent.tools, tool, kind) for agent in agents]
@@ -40,7 +40,7 @@ def verdict(
 
 def _of_agent(tools: ToolPolicy, tool: str, kind: Kind) -> Verdict:
     allow, to_deny = tools.allow, f"add it to {tools.deny.source.key or f'{_LISTS}.deny'}"
-    # A list of one's own and `alsoAllow` can't stand together.
+    # A policy can't have both `allow` and `alsoAllow`, so the fix names the one that applies.
     to_allow = f"add it to {allow.source.key or f'{_LISTS}.alsoAllow'}"
     if denial := tools.denial(tool):
         _, source = denial
@@ -75,7 +75,7 @@ def may_use_server(agents: Sequence[Agent], server: str) -> bool:
 
 
 def kind_of(policy: Policy, tool: str) -> Kind:
-    """For `explain`, which can't see a program's functions, and takes any other name for one."""
+    """The tool's kind, for `explain`. That can't see a program's functions, so it takes any unknown name for one."""
     server = tool.partition(SEPARATOR)[0] if SEPARATOR in tool else None
     if tool in policy.host_tools or policy.root.get("mcpServers", server or ""):
         return "file"

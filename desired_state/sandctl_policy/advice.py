@@ -151,7 +151,7 @@ def _missing_paths(targets: Targets, agent: Agent) -> Iterator[Fault]:
     target = targets.of_agent(agent)
     for found in host_mounts(target):
         path = found.mount.source
-        # Also where it exists, since a missing workspace is made, odd name and all.
+        # A workspace is warned about even if it exists, since sandctl may have created it under that odd name.
         if (fix := shell_syntax(path)) and not (os.path.exists(path) and path != target.spec.workspace):
             yield Fault(found.source, f"is read as {path}; {fix}")
         elif path == target.spec.workspace:

@@ -62,12 +62,12 @@ class Change:
 
 
 def _ranked(order: dict[Any, int], otherwise: int) -> Rule:
-    """Higher is more access. A move between equals loses what the old one gave."""
+    """A higher rank is more access. A change between equal ranks revokes what the old value gave."""
     return lambda old, new: "widens" if order.get(new, otherwise) > order.get(old, otherwise) else "revokes"
 
 
 def _ranked_alike(order: dict[Any, int], otherwise: int) -> Rule:
-    """As `_ranked`, where the values that `order` names and ranks equally stand for one another."""
+    """Like `_ranked`, but a change between values that `order` lists with the same rank is no change of access."""
     rule = _ranked(order, otherwise)
     return lambda old, new: "same" if old in order and order[old] == order.get(new) else rule(old, new)
 
@@ -117,7 +117,7 @@ _RULES: dict[str, Rule] = {
     "tools.deny": _restriction,
     "egress.allow": _grant,
     UNFENCED: _ranked({False: 0, None: 0}, 1),
-    # More nodes come into reach. Fewer is no revocation, which would take the fleet down for a mistyped label.
+    # Dropping a label widens the choice of nodes. Adding one is no revocation, or a typo would take the fleet down.
     NODE_SELECTOR: lambda old, new: "widens" if new is None else "same",
     TOLERATIONS: lambda old, new: "widens" if old is None else "same",
     "docker.apparmorProfile": _ranked({None: 1, "unconfined": 2}, 0),
@@ -174,7 +174,7 @@ def _entry_pairs(field: str, old: list[str], new: list[str]) -> list[tuple[Any, 
     added = [entry for entry in new if entry not in old]
     if not gone and not added:
         return [(", ".join(old), ", ".join(new))]
-    # An entry for everything covers the others: they are neither gained nor lost beside it.
+    # An entry such as `*` covers all others, so those are not reported as gained or lost beside it.
     everything = (
         "ALL" if field == "docker.capDrop" else "*" if field.startswith(("tools.", "allowUsers")) else None
     )

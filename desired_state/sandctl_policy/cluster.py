@@ -23,7 +23,7 @@ _NEVER = {
         "a cluster has no builder; build the image elsewhere, push it to a registry, and name it in docker.image",
     ),
     "allowUsers": "every command in a Pod runs as the Pod's own user; remove this",
-    "docker.ulimits": "a Pod has none of its own; remove this",
+    "docker.ulimits": "a Pod can't set its own ulimits; remove this",
 }
 _MOST_SERVERS = 3
 
@@ -65,7 +65,7 @@ def _of_agent(agent: Agent, controller: ControllerSettings) -> Iterator[Fault]:
             unfit[key] = "use none, or bridge for the cluster's own network"
     options = (option for entry in settings["docker.tmpfs"] for option in entry.partition(":")[2].split(","))
     if odd := next((option for option in options if not re.fullmatch(r"|rw|exec|size=\d+", option)), None):
-        unfit["docker.tmpfs"] = f"a Pod's takes only a size in bytes, not {odd}"
+        unfit["docker.tmpfs"] = f"a Pod's tmpfs takes only a size in bytes, not {odd}"
     for name, value in platform_labels(settings["docker.platform"]).items():
         selected = controller["kubernetes.nodeSelector"].get(name, value)
         if selected != value and not isinstance(selected, Unresolved):
@@ -76,7 +76,7 @@ def _of_agent(agent: Agent, controller: ControllerSettings) -> Iterator[Fault]:
 
 
 def _source(agent: Agent, key: str) -> Source:
-    """Of a list that merges with the defaults', its first entry's: an agent's own may be empty."""
+    """Where the key is set. For merged binds that is the first entry's line, since the agent's own list may be empty."""
     node = agent.settings.nodes[key]
     entries: list[Node] = node.value if isinstance(node.value, list) and key.endswith("binds") else []
     return entries[0].source if entries else node.source

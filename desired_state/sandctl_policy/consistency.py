@@ -117,5 +117,5 @@ def _bad_sessions(policy: Policy, agent: Agent) -> Iterator[Fault]:
             yield Fault(node.source, str(error))
         if session.key.startswith("agent:") and not session.key.lower().startswith(f"agent:{agent.id}:"):
             yield Fault(
-                node.source, f"names another agent than {agent.id}; write only the session's own name"
+                node.source, f"names an agent other than {agent.id}; write only the session's own name"
             )

@@ -32,7 +32,7 @@ def without_foreign_section(root: Node, checker: Checker) -> Node:
 
 
 def credential_faults(policy: Policy, variables: Variables, keep_unset: bool) -> list[Fault]:
-    """It also looks up the variables that they come from, which the policy then holds."""
+    """This also looks up the variables that credentials come from, so that the policy holds their values."""
     faults = [fault for agent in policy.agents.values() for fault in _of_grants(policy, agent)]
     mounts = MountRules(policy, None).mounts if policy.credentials else []
     for credential in policy.credentials.values():
@@ -70,9 +70,8 @@ def _of_origin(
         if source.template:
             yield Fault(source, f"takes the variable's name alone; write {source.variable}")
         elif variables.get(name) is None and not keep_unset:
-            named = (
-                name if name.isupper() and "_" in name else "that variable"
-            )  # or it may be the value itself
+            # Text that does not look like a name may be the secret itself, so it is not shown.
+            named = name if name.isupper() and "_" in name else "that variable"
             yield Fault(source, f"{named} is not set; export it, or put it in .env beside the policy")
         paths = [*variables.files_holding(name)]
     for path in (path for path in paths if path and not isinstance(path, Unresolved)):
@@ -109,11 +108,11 @@ def credential_advice(policy: Policy) -> Iterator[Fault]:
             yield Fault(
                 credential.source, "no sandbox may use it; add it to agents.defaults.sandbox.credentials"
             )
-        if (path := settings["from.file"]) and not os.path.isfile(
-            path
-        ):  # it is not quoted, since it may be the value
+        # The path is not shown, since it may be the secret itself.
+        if (path := settings["from.file"]) and not os.path.isfile(path):
             yield Fault(
-                settings.source("from.file"), "names no file; requests that need it fail until it does"
+                settings.source("from.file"),
+                "names no file; requests that need the credential fail until the file exists",
             )
         value = policy.variables.get(settings["from.env"] or "")
         for nodes in (agent.settings.nodes for agent in sandboxed if value):

@@ -10,7 +10,10 @@ from sandctl_policy.tree import Source
 
 
 class Declared(Mapping[SandboxKey, Source]):
-    """Keys in the order of the file, each with the line that declares it. To look one up resolves only its agent."""
+    """The declared keys in the file's order, each with the line that declares it.
+
+    A lookup resolves only that key's agent.
+    """
 
     def __init__(self, policy: Policy) -> None:
         self._policy = policy

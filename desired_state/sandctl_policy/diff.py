@@ -71,7 +71,8 @@ def diff(old: Policy, new: Policy) -> list[dict[str, Any]]:
     for name, agent in new.agents.items():
         changes = compare(_agent_fields(old.agent_or_defaults(name)), _agent_fields(agent))
         if name not in old.agents:
-            # Its sandbox is listed below. That it has none, or is less confined than the rest, would not be.
+            # A new agent's sandbox is listed below. That would not show that it has none, or is less confined than
+            # the rest.
             changes = [change for change in changes if change.access == "widens"]
         if changes:
             actions.append(action_json("update", "agent", name, "", changes))

@@ -15,7 +15,7 @@ _NAME = re.compile(r"([a-z0-9_][a-z0-9_-]{0,62}\.)*[a-z0-9_][a-z0-9_-]{0,62}")
 _WRAPPERS = tuple(map(ip_network, ("64:ff9b::/96", "::/96", "::ffff:0:0:0/96")))
 # Older Pythons call these global.
 _ALSO_LOCAL = tuple(map(ip_network, ("64:ff9b:1::/48", "fec0::/10", "192.0.0.0/24")))
-# This machine, and clouds' metadata services. Nobody who allows a wider range means these.
+# This machine, and clouds' metadata services. A wider range does not allow these; an entry must name them.
 _BY_NAME_ONLY = tuple(
     map(
         ip_network,
@@ -106,7 +106,7 @@ class Entry:
         return ip_network(self.host) if "/" in self.host else None
 
     def names(self, host: str) -> bool:
-        """Itself or by a range, and not by a wildcard."""
+        """Whether the entry names the host exactly, or covers it with a range. A wildcard does not count."""
         if self.network is None or (address := address_in(host)) is None:
             return self.host == host
         first, last = self.network[0], self.network[-1]
@@ -148,14 +148,14 @@ class Egress:
         self._entries = [Entry.parse(entry) for entry in entries]
 
     def lists(self, host: str) -> bool:
-        """By that very name or a range, at any port."""
+        """Whether an entry names the host exactly or covers it with a range, whatever the port."""
         return any(entry.names(host) for entry in self._entries)
 
     def allows_name(self, host: str, port: int) -> bool:
         return any(entry.matches(host) and entry.has_port(port) for entry in self._entries)
 
     def allows_address(self, address: Address, port: int) -> bool:
-        """For one that an allowed name led to. Whoever owns a name can point it at this machine or its network."""
+        """Checks an address that an allowed name resolved to, since a name's owner can point it at a private network."""
         spelled = str(address_in(str(address)))
         return is_public(address) or any(
             entry.names(spelled) and entry.has_port(port) for entry in self._entries

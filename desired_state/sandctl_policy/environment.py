@@ -9,7 +9,7 @@ from sandctl_policy.sections import Settings
 from sandctl_policy.tree import Node
 
 USUAL_PATH = f"/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin:{SANDBOX_HOME}/.local/bin"
-"""The base image's."""
+"""The PATH of the base image."""
 
 _OWN_PATH = ("$PATH", "${PATH}", "${containerEnv:PATH}")
 _HOME_START = re.compile(r"(?:^|(?<=:))(~|\$HOME|\$\{HOME\})(?=/|:|$)")
@@ -25,7 +25,7 @@ _SECRET_VALUE = re.compile(
 
 
 def granting_variables(settings: Settings) -> dict[str, str]:
-    """The variables that are secrets by their look, or come from the host; each with the text that fills it."""
+    """The variables that look like secrets or come from the host, each with the `${VAR}` text that fills it."""
     return {
         name: node.source.template or ""
         for name, node in settings.nodes["docker.env"].value.items()
@@ -38,13 +38,16 @@ def looks_secret(name: str, value: str) -> bool:
 
 
 def _extends_path(value: str) -> bool:
-    """One that names the system's folders too works as it is written, and must keep its hash."""
+    """Whether `$PATH` must be filled in.
+
+    A value that also lists /bin or /usr/bin works as written, and must keep its hash.
+    """
     entries = {entry.rstrip("/") for entry in value.split(":")}
     return any(own in value for own in _OWN_PATH) and not entries & {"/bin", "/usr/bin"}
 
 
 def container_env(env: Mapping[str, str]) -> dict[str, str]:
-    """With `$PATH` in PATH filled in, since no program could be found otherwise."""
+    """The container's variables. `$PATH` within PATH is filled in, or no program could be found."""
     if not _extends_path(path := env.get("PATH", "")):
         return dict(env)
     for own in _OWN_PATH:
@@ -66,7 +69,7 @@ def env_advice(settings: Settings) -> Iterator[Fault]:
 
 
 def _slip(name: str, node: Node, env: Mapping[str, Node]) -> str | None:
-    """Never quotes the value, which may be a secret."""
+    """A warning for a value that expects a shell to read it. It never quotes the value, which may be a secret."""
     template, value = node.source.template or "", node.value
     own = {"PATH": USUAL_PATH, "HOME": SANDBOX_HOME, "PWD": "the workdir, such as /workspace"}
     for variable, instead in own.items():

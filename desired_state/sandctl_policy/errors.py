@@ -26,7 +26,7 @@ class Fault:
 
 
 def key_only(name: str) -> str:
-    """For messages: a key such as `TOKEN=abc` is a slip that holds a value, which may be a secret."""
+    """A key as messages may show it. A mistyped one such as `TOKEN=abc` holds a value, which may be a secret."""
     return re.sub(r"(?s)([=:\s]).+", r"\1...", name)
 
 

@@ -24,7 +24,7 @@ def explain(
     """`allowlist_of` gives the tools that a program has narrowed a sandbox to."""
     key = Key.parse(session or "")
     targets = Targets.of(policy)
-    # A key that `list` prints stands for its agent's sessions, not for one that has its text as a name.
+    # A sandbox's key, as `list` prints it, means that sandbox, and not a session with that text as its name.
     if key is not None and key.session is None and key.scope is None and targets.refusal(str(key)) is None:
         target = targets.get(str(key))
         found = Session(target.agents[0], str(key), str(key), False)

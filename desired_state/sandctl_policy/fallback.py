@@ -1,4 +1,6 @@
-"""What a sandbox gets while a change is held back: the last good settings, short of any access that has been taken away."""
+"""What a sandbox gets while a change is held back: the last good settings, without any access that was since taken
+away.
+"""
 
 from dataclasses import replace
 
@@ -7,7 +9,8 @@ from sandctl_policy.environment import granting_variables
 from sandctl_policy.spec import ContainerSpec, Mount
 from sandctl_policy.targets import Target
 
-# Those that go together. The workspace and the workdir are not here, since every call relies on the policy's.
+# The settings in each group fall back together. The workspace and the workdir never do, since every call relies on
+# them.
 _FALLS_BACK = (
     (
         "image",
@@ -51,7 +54,7 @@ def narrowed(good: Target, wanted: Target) -> Target:
 
     for names in _FALLS_BACK:
         spec = adopt(replace(spec, **{name: getattr(old, name) for name in names}))
-    # A secret that was changed may have been revoked by that.
+    # Secrets keep their new values, since a secret may have been changed in order to revoke the old one.
     secrets = granting_variables(good.settings).keys() | granting_variables(wanted.settings).keys()
     env = {
         name: new.env[name] if name in secrets else value

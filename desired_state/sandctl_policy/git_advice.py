@@ -33,13 +33,13 @@ def git_advice(target: Target, *, thorough: bool) -> Iterator[Fault]:
     what = f"a folder of the git repository {repository.top}" if layout.is_subfolder else repository.kind
     yield Fault(
         source,
-        f"{workspace.source} is {what}, so git can't work in the sandbox; if it is to have these paths, "
+        f"{workspace.source} is {what}, so git can't work in the sandbox; to give the sandbox the paths that git needs, "
         f"add to the agent's sandbox.docker: {json.dumps(keys, ensure_ascii=False)}",
     )
 
 
 def as_written(mount: Mount) -> str | dict[str, object]:
-    """The long form where the short one can't hold the paths."""
+    """The bind as a policy would write it. A path with a colon needs the long form."""
     if ":" in mount.source + mount.target:
         return {"source": mount.source, "target": mount.target, "read_only": not mount.writable}
     return f"{mount.source}:{mount.target}:{'rw' if mount.writable else 'ro'}"

@@ -72,7 +72,7 @@ class Key:
 
 
 class SandboxKey(str):
-    """What sandctl keeps a sandbox under: a `Key` as text, or the like for a browser or a spare."""
+    """The text that a sandbox is stored under. It is a `Key`, or a similar name for a browser or a spare."""
 
     __slots__ = ()
 
@@ -91,7 +91,7 @@ class SandboxKey(str):
 
     @property
     def owner(self) -> "SandboxKey":
-        """A browser's sandbox. For any other key, itself."""
+        """For a browser, the key of its sandbox. For any other key, the key itself."""
         return SandboxKey(self.removeprefix(_BROWSER)) if self.is_browser else self
 
     @property
@@ -105,7 +105,7 @@ class SandboxKey(str):
 
     @property
     def is_scope(self) -> bool:
-        """Whether it is one of OpenClaw's."""
+        """Whether it is the key of one of OpenClaw's scopes."""
         return self.startswith("openclaw:")
 
     @property

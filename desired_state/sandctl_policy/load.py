@@ -144,7 +144,10 @@ class Loader:
         return merge(root, Node({"buildContexts": Node(contexts)})) if contexts else root
 
     def _keep_scripts(self, policy: Policy) -> None:
-        """They too are watched and approved with the policy. Other files only where its sandboxes can write them."""
+        """Adds programs' scripts to the files that are watched and approved with the policy.
+
+        Other files that a command names are added only if a sandbox can write them.
+        """
         mounts = MountRules(policy, None).mounts if policy.programs else []
         writable = Approvals(
             frozenset(os.path.realpath(found.mount.source) for found in mounts if found.mount.writable)

@@ -27,14 +27,14 @@ def _is_in_place(inner: Mount, outer: Mount) -> bool:
 
 
 def _writable_around(inner: Mount, mounts: Sequence[Mount]) -> Mount | None:
-    """The mount that it lies directly in, where that is writable and it is in place there."""
+    """The mount that `inner` lies directly in, if that is writable and `inner` covers its own place there."""
     above = (mount for mount in mounts if beneath(inner.target, mount.target))
     outer = max(above, key=lambda mount: len(mount.target), default=None)
     return outer if outer and outer.writable and _is_in_place(inner, outer) else None
 
 
 def nested(mounts: Sequence[Mount]) -> list[Mount]:
-    """Those that lie over their own place in a writable mount. The read-only ones are called guards."""
+    """The mounts that lie over their own place in a writable mount. The read-only ones are called guards."""
     real = resolved(mounts)
     return [mount for mount, found in zip(mounts, real, strict=True) if _writable_around(found, real)]
 
@@ -69,9 +69,9 @@ def holds(mounts: Sequence[Mount]) -> list[Mount]:
 def swapped_through(
     step: str, mounts: Sequence[Mount], holding: Sequence[Mount] | None = None
 ) -> Mount | None:
-    """The one of a container's resolved mounts through which it could put something else at `step`.
+    """Which of a container's resolved mounts, if any, would let it put something else at `step`.
 
-    `holding` are those that are still in place, if not all are.
+    `holding` lists the mounts that are still in place. By default, all are.
     """
     holding = mounts if holding is None else holding
     for outer in mounts:

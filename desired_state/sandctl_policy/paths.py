@@ -13,7 +13,8 @@ from platformdirs.unix import Unix
 
 SANDBOX_HOME = "/home/sandbox"
 _MOST_LINKS = 40
-# Other ways to the root on macOS, which are no links: the data volume, and the kernel's prefixes for a lookup.
+# On macOS these prefixes also lead to the root, without being links: the data volume, and the kernel's lookup
+# prefixes.
 _MAC_ROOTS = re.compile(r"^(/system/volumes/data|/\.nofollow|/\.resolve/\d+)+(?=/|$)")
 
 
@@ -22,7 +23,10 @@ def user_state_folder() -> str:
 
 
 def user_config_folder() -> str:
-    """The same on macOS, whose own folder for it also holds the state, so that no workspace could lie there."""
+    """The Unix folder, on macOS too.
+
+    The Mac's own config folder also holds the state, so no workspace could lie in it.
+    """
     return Unix("sandctl").user_config_dir
 
 
@@ -59,7 +63,7 @@ def _folded(path: str) -> str:
 
 
 def from_the_root(path: str) -> str:
-    """A Mac's data volume is reached through /System, and is no part of it."""
+    """Strips a Mac's prefix for its data volume, which is reached through /System but is not a system folder."""
     return _folded(path) if on_mac() else path
 
 
@@ -71,7 +75,7 @@ def _is_same_file(one: str, other: str) -> bool:
 
 
 def _ignores_case(folder: str) -> bool:
-    """For a name that is not there yet, so it goes by the nearest one that is."""
+    """Whether the folder's file system ignores case. The folder may not exist yet, so the nearest that does is tested."""
     while folder != "/" and not os.path.isdir(folder):
         folder = os.path.dirname(folder)
     try:
@@ -87,7 +91,7 @@ def same_place(one: str, other: str) -> bool:
     """Whether the host takes two spellings for one path. Links are not followed."""
     if one == other or _folded(one) != _folded(other):
         return one == other
-    # A Mac's volume may well heed case. Taking it not to errs toward refusing.
+    # A Mac's volume may be case-sensitive. Assuming that it is not can only cause more refusals.
     if on_mac() or _is_same_file(one, other):
         return True
     (parent, name), (other_parent, other_name) = os.path.split(one), os.path.split(other)
@@ -145,12 +149,12 @@ class PathIndex:
         return self._by(_way_to)
 
     def around(self, path: str) -> set[str]:
-        """Those that `path` is `host_within`."""
+        """The indexed paths that `path` is `host_within`."""
         near = {found for key in _way_to(path) for found in self._at.get(key, ())} if self._paths else ()
         return {folder for folder in near if host_within(path, folder)}
 
     def inside(self, folder: str) -> set[str]:
-        """Those that are `host_within` the folder."""
+        """The indexed paths that are `host_within` the folder."""
         near = {found for key in _spelled(folder) for found in self._under.get(key, ())}
         return {path for path in near if host_within(path, folder)}
 

@@ -69,7 +69,7 @@ class Placement:
         )
 
     def fields(self) -> dict[str, list[str]]:
-        """Those that are set."""
+        """The placement settings that are set, by policy key."""
         fields = {
             NODE_SELECTOR: [f"{name}={value}" for name, value in self.labels],
             TOLERATIONS: list(map(str, self.tolerations)),
@@ -88,7 +88,7 @@ def platform_labels(platform: str | None) -> dict[str, str]:
 
 
 def placement_faults(controller: ControllerSettings) -> Iterator[Fault]:
-    """What the cluster would refuse only when the next Pod is needed."""
+    """Finds mistakes now that the cluster would otherwise refuse only when the next Pod is needed."""
     for name, node in controller.nodes["kubernetes.nodeSelector"].value.items():
         yield from _unless(_LABEL, name, node.source)
         yield from _unless(_VALUE, node.value, node.source)

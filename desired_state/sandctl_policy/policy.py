@@ -37,7 +37,7 @@ class Agent:
     settings: Settings
     tools: ToolPolicy
     served: bool
-    """Its file is one that OpenClaw runs with the plugin, so OpenClaw's own backends are not sandctl's to manage."""
+    """Whether OpenClaw runs this file with the plugin. If so, sandctl leaves agents on OpenClaw's own backends alone."""
 
     @property
     def managed(self) -> bool:
@@ -191,7 +191,7 @@ class Policy:
         return sorted((value for value in marked if len(value) >= _SHORTEST_SECRET), key=len, reverse=True)
 
     def _hidden_variables(self) -> set[str]:
-        """A variable that only names a path, an image or the like is in plans anyway."""
+        """The variables whose values are redacted. One that only names a path or an image shows in plans anyway."""
         hidden = (
             "env",
             "setupCommand",

@@ -57,7 +57,10 @@ class Program:
         return absolute(word, self.folder)
 
     def is_script(self, index: int) -> bool:
-        """By the policy's text alone: what is on disk may be a sandbox's to decide."""
+        """Whether the argument is a script.
+
+        Only the policy's text decides, since a sandbox may control what is on disk.
+        """
         word = self.argv[index]
         return index == 0 or (
             word.lower().endswith(_SCRIPT_ENDINGS) and (" " not in word or word.startswith(_PATH_STARTS))
@@ -85,7 +88,7 @@ class Definition:
 
     @property
     def text(self) -> str:
-        """All of it, secrets included: for telling whether it has changed."""
+        """The whole definition, secrets included. It serves to tell whether the definition has changed."""
         named = self.settings.source("cwd").key
         return json.dumps(
             {key: self.settings.plain(key) for key in self.settings.nodes if named or key != "cwd"},
@@ -142,7 +145,7 @@ def program_faults(tools: Mapping[str, Definition], servers: Mapping[str, Defini
                 tool.source, f"differs from {first} only in case, which tool policy ignores; rename one"
             )
         if SEPARATOR in tool.name and (server := tool.name.partition(SEPARATOR)[0]) in servers:
-            yield Fault(tool.source, f"names that start so belong to the server {server}; rename it")
+            yield Fault(tool.source, f"names with this prefix belong to the server {server}; rename it")
     for definition in servers.values():
         settings = definition.settings
         if (definition.program is None) == (settings["url"] is None):

@@ -31,7 +31,10 @@ _INSTALLERS = {
 
 @dataclass(frozen=True)
 class Recipe:
-    """It starts from `parent`, or else from its own `dockerfile`. `files` gives each one's content, and whether it runs."""
+    """An image to build, from `parent` or else from its own `dockerfile`.
+
+    `files` gives the content of each file in the build context, and whether it is executable.
+    """
 
     parent: str | None
     dockerfile: str = field(repr=False)
@@ -42,7 +45,7 @@ class Recipe:
 
     @classmethod
     def of(cls, settings: Settings, root: Node, files: Mapping[str, bytes | None]) -> Recipe | None:
-        """From the content that was read with the policy, which is what was approved."""
+        """Uses the content that was read with the policy, since that is what was approved."""
         packages = {
             kind: sorted(set(names)) for kind in _INSTALLERS if (names := settings.plain(f"packages.{kind}"))
         }
@@ -77,7 +80,7 @@ def dockerfile_of(settings: Settings) -> str:
 
 
 def read_context(settings: Settings, files: Files) -> Node:
-    """Its files become part of the policy: they are watched, approved and kept with it. Gives their names."""
+    """Reads the build context, and returns its files' names. They are watched, approved and stored with the policy."""
     context, source = settings["docker.build.context"] or "", settings.source("docker.build.context")
     if isinstance(context, Unresolved):
         return Node({})
@@ -89,7 +92,7 @@ def read_context(settings: Settings, files: Files) -> Node:
     for name, mode in _entries(context, ignored):
         path = os.path.join(context, name)
         if not stat.S_ISREG(mode):
-            raise PolicyError.at(source, f"{path} is a link or a device, which is not built from; {narrow}")
+            raise PolicyError.at(source, f"{path} is a link or a device, which a build can't use; {narrow}")
         files.keep(path, MOST_BYTES)
         if (content := files.seen.get(path)) is None:
             raise PolicyError.at(source, f"{path} can't be read, or is over {MOST_BYTES >> 20} MiB; {narrow}")
@@ -102,7 +105,10 @@ def read_context(settings: Settings, files: Files) -> Node:
 
 
 def _entries(context: str, ignored: list[str]) -> Iterator[tuple[str, int]]:
-    """All but folders. Docker's own matcher, since its rules are not git's."""
+    """Everything in the context but folders.
+
+    It uses Docker's own matcher, since .dockerignore's rules differ from git's.
+    """
     from docker.utils.build import PatternMatcher
 
     patterns = [line.strip() for line in ignored if line.strip() and not line.startswith("#")]

@@ -29,7 +29,7 @@ class HostMount:
     source: Source
     overridden: bool
     watched: bool = False
-    """It may lie where a sandbox can write, since any swap is noticed as it is mounted."""
+    """Whether it may lie where a sandbox can write, because any swap is noticed as it is mounted."""
 
 
 def host_mounts(target: Target) -> Iterator[HostMount]:
@@ -59,7 +59,10 @@ class _Writer:
 
 @lru_cache(maxsize=2)
 def _mounts_by_container(policy: Policy) -> list[list[HostMount]]:
-    """As the policy writes them, so they hold for as long as it does."""
+    """Each container's mounts.
+
+    Links are not resolved here, so the result can be cached for as long as the policy lasts.
+    """
     targets = Targets.of(policy)
     found = []
     for agent in policy.agents.values():
@@ -113,7 +116,7 @@ class MountRules:
         return Fault(found.source, reason) if (reason := self._reasons[asked]) else None
 
     def seed_fault(self, settings: Settings) -> Fault | None:
-        """A copy shows a sandbox as much as a mount would."""
+        """A seed must follow the rules for mounts, since a copy shows a sandbox just as much."""
         if not settings["seed"] or isinstance(settings.plain("seed"), Unresolved):
             return None
         reason = self._reason(settings["seed"], bool(settings[OVERRIDE]), False)

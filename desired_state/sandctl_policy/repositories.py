@@ -44,7 +44,10 @@ class Repository:
 
     @classmethod
     def around(cls, folder: str) -> "Repository | None":
-        """The one that `folder` is in. A home folder's, which holds dotfiles, is not its projects'."""
+        """The repository that `folder` is in.
+
+        One at the home folder does not count, since that usually holds dotfiles.
+        """
         top, home = os.path.realpath(folder), os.path.realpath(os.path.expanduser("~"))
         while not host_within(home, top):
             if os.path.lexists(os.path.join(top, ".git")):
@@ -144,7 +147,7 @@ class Repository:
 
 
 def _alternates(objects: Mount) -> list[Mount]:
-    """The stores that one borrows objects from, as after `git clone --shared` or `--reference`."""
+    """The object stores that this one borrows from, as after `git clone --shared` or `--reference`."""
     found, latest = [objects], [objects]
     for _ in range(_DEEPEST_ALTERNATE):
         borrowed = (

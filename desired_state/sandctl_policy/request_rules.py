@@ -15,7 +15,7 @@ _READ_TWO_WAYS = re.compile(r"[/\\;%?#\x00-\x1f\x7f\ufffd]|^[. ]+$")
 
 
 def _segments(path: str) -> list[str] | None:
-    """None for a path that a server could take for another."""
+    """The path's segments, or None if a server could read it as a different path."""
     segments = [unquote(segment) for segment in path.split("/")[1:]]
     is_unclear = any(_READ_TWO_WAYS.search(unicodedata.normalize("NFKC", segment)) for segment in segments)
     return None if is_unclear or "" in segments[:-1] else segments

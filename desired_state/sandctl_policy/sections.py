@@ -26,7 +26,7 @@ class Section:
 
 
 class Settings(Section):
-    """A sandbox's. Only a target's have `workspace`."""
+    """A sandbox's settings. The key `workspace` exists only in those of a `Target`."""
 
     @overload
     def __getitem__(self, key: Literal["mode"]) -> Literal["off", "non-main", "all"]: ...
@@ -221,7 +221,7 @@ class ControllerSettings(Section):
 
 
 class ProgramSettings(Section):
-    """A host tool's or a server's; each has only its own keys. `command` differs, so see its `Program`."""
+    """A host tool's or an MCP server's settings; each has only its own keys. For `command`, use its `Program`."""
 
     @overload
     def __getitem__(self, key: Literal["cwd"]) -> str: ...

@@ -42,7 +42,7 @@ _ENGINE_SOCKETS = (
 
 
 def spellings(*paths: str) -> set[str]:
-    """None for a path that still starts with an unset variable."""
+    """Each path as written and with its links resolved. One that still starts with an unset variable is left out."""
     return {spelling for path in paths if os.path.isabs(path) for spelling in (path, os.path.realpath(path))}
 
 
@@ -64,7 +64,8 @@ class Sensitive:
 
     @cached_property
     def _credentials(self) -> PathIndex:
-        # Elsewhere `~/Library` may be for books, and only a Mac's home that is shared in has a keychain.
+        # On other systems `~/Library` may be an ordinary folder. It counts only if it has a keychain, as a Mac's
+        # shared home does.
         has_library = on_mac() or os.path.isdir(os.path.expanduser("~/Library/Keychains"))
         return _in_homes((*_CREDENTIALS, *(_MAC_CREDENTIALS if has_library else ())))
 

@@ -33,7 +33,7 @@ def _split(session: str) -> tuple[str, str] | None:
 
 
 def find_session(policy: Policy, agent: str | None, session: str | None) -> Session:
-    """As Moltbot's `explain` reads its flags: any agent will do, even one that the key contradicts."""
+    """Finds a session as Moltbot's `explain` does. It accepts any agent, even one that the session's key contradicts."""
     session = (session or "").strip()
     inside = _split(session)
     is_global = policy.root.at("session", "scope") == "global"
@@ -82,7 +82,7 @@ def scoped_key(agent: Agent, session: str) -> Key:
     scope = agent.settings["scope"]
     if not agent.served:
         return Key() if scope == "shared" else Key(agent.id, session if scope == "session" else None)
-    # It is already OpenClaw's key for a scope, perhaps a guest's, which must never be taken for the owner's.
+    # The session is already OpenClaw's key for a scope. It is kept, so that a guest's is never taken for the owner's.
     if re.search(r"(^|:)workspace:[0-9a-f]{32}$", session):
         return Key(agent.id, scope=session)
     if scope == "shared":

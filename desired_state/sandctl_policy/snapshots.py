@@ -26,9 +26,9 @@ class Schedule:
 
 
 def patterns_for(root: str, lines: Iterable[str], workdir: str = "/workspace") -> list[tuple[str, bool]]:
-    """For paths within `home` or `workspace`: regular expressions, and whether each excludes. The last match wins.
+    """The regular expressions for paths in `root`, each with whether it excludes. The last match wins.
 
-    A line that starts with one of the two folders, as the sandbox knows them, is for that one alone.
+    `root` is `home` or `workspace`. A line that starts with the sandbox's path to one of them applies only there.
     """
     starts = {"~/": "home", f"{SANDBOX_HOME}/": "home", f"{workdir}/": "workspace"}
     found = []

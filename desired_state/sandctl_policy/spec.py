@@ -112,8 +112,8 @@ class HealthCheck:
 class Loan:
     """The workdir of one of OpenClaw's scopes.
 
-    `path` is the folder that stands in for private storage. A spare has none yet, and must have the same hash as
-    the scope that takes it, so that holds the `root`. `guarded` are read-only folders in it.
+    `path` is the folder that stands in for private storage, and `guarded` names its read-only folders. The hash
+    holds `root` instead of `path`, since a spare has no path yet and must match the scope that takes it.
     """
 
     path: str | None
@@ -171,9 +171,9 @@ class ContainerSpec:
     platform: str | None = None
     browser: BrowserSpec | None = None
     tunnelled: bool = False
-    """Its sockets come over the channel, not by a mount."""
+    """Whether its sockets are reached over the channel instead of through a mount."""
     unfenced: bool = False
-    """It may run where `network: none` is not enforced. Taking that back is a revocation."""
+    """Whether it may run where `network: none` is not enforced. Taking that back is a revocation."""
     placement: Placement = field(default_factory=Placement)
     loan: Loan | None = None
     gpus: str | None = None
@@ -230,7 +230,7 @@ class ContainerSpec:
         if self.browser is None:
             return ["/bin/sh", "-c", _IDLE]
         options = asdict(self.browser) | {"proxy_port": PROXY_PORT if self.network == "none" else None}
-        # Where the folder is filled over the channel, that happens once this has started.
+        # A tunnelled container gets the folder's files only after it has started, so it waits for them.
         once_there = f'until [ -e {SOCKETS}/mcp.json ]; do sleep 0.05; done; exec "$@"'
         return ["/bin/sh", "-c", once_there, "sh", *BROWSER_PROGRAM, "run", json.dumps(options)]
 

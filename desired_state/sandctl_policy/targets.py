@@ -44,7 +44,7 @@ class Target:
 
     @cached_property
     def egress(self) -> Egress:
-        """With its credentials' hosts."""
+        """The hosts that it may reach: those in `egress.allow`, and those of its credentials."""
         recipients = (host for credential in self.credentials for host in credential.settings["hosts"])
         return Egress([*self.settings["egress.allow"], *recipients])
 
@@ -61,7 +61,10 @@ class Target:
 
     @cached_property
     def browser(self) -> "Target | None":
-        """Its companion. That visits strangers' pages, so it gets none of the sandbox's files or variables."""
+        """The target for its browser.
+
+        A browser visits strangers' pages, so it gets none of the sandbox's files or variables.
+        """
         if (
             self.spec.browser
             or self.agents[0].served  # OpenClaw runs its own
@@ -100,7 +103,10 @@ class Target:
 
     @cached_property
     def template(self) -> str:
-        """What a rollout is of. Sandboxes that differ only in their folders have the same. It may hold secrets."""
+        """The settings that a rollout carries, which may hold secrets.
+
+        Sandboxes that differ only in their folders share them.
+        """
         spec = self.spec
         if spec.browser:
             return json.dumps([spec.image, spec.fields(""), spec.limits.fields()], sort_keys=True)
@@ -131,7 +137,7 @@ class Target:
             fields |= {
                 f"healthCheck.{name}": getattr(check, name) for name in ("timeout", "interval", "failures")
             }
-        # Only what is set, so that an upgrade has nothing to update.
+        # Only keys that are set are included, so that upgrading sandctl updates no sandbox.
         fields |= {key: value for key, value in (("disk", self.spec.disk), ("seed", self.spec.seed)) if value}
         fields |= {key: self.settings.plain(key) for key in SNAPSHOT_KEYS if self.settings.source(key).key}
         fields["docker.initCommand"] = self.spec.init and digest(salt, self.spec.init)
@@ -171,7 +177,7 @@ class Targets:
         self._offers: dict[tuple[int, ...], tuple[tuple[Agent, ...], tuple[Definition, ...]]] = {}
         self._made: dict[tuple[str | None, bool], Target] = {}
         self.pins = pins or {}
-        """Under an undo, by an image's name: for as long as it has the first id, the second stands in."""
+        """During an undo, two ids for each image's name. While the name has the first id, the second is used instead."""
         self._grant_of = grant_of
         # Each pass asks for every key more than once.
         self._cached, self.of_scope = (
@@ -201,7 +207,7 @@ class Targets:
     @staticmethod
     @lru_cache(maxsize=2)
     def of(policy: Policy) -> "Targets":
-        """The same for each of the checks that one policy goes through."""
+        """Cached, so that all the checks on one policy share the work."""
         return Targets(policy)
 
     @cached_property
@@ -317,7 +323,11 @@ class Targets:
         )
 
     def _offered(self, agents: tuple[Agent, ...]) -> tuple[Definition, ...]:
-        """Agents with no tool lists of their own have one answer. They are kept with it, so that its key stays theirs."""
+        """The host tools and servers that these agents may call.
+
+        Agents that share a tool policy share a cached answer. The cache keeps them alive, so that no `id` in its keys
+        is reused.
+        """
         distinct = {id(agent.tools): agent for agent in agents}
         if (key := tuple(distinct)) not in self._offers:
             agents, policy = tuple(distinct.values()), self.policy

@@ -8,7 +8,10 @@ ALIASES = {"bash": "exec", "apply-patch": "apply_patch"}
 
 @dataclass(frozen=True)
 class Dialect:
-    """Lists are words in one text. `agent` starts the keys of an agent's own settings."""
+    """Each list is one string of names with spaces between.
+
+    `agent` is the prefix of the keys of an agent's own settings.
+    """
 
     aliases: Mapping[str, str]
     groups: Mapping[str, str]

@@ -49,7 +49,7 @@ class Unresolved(str):
 
 
 working_folder: ContextVar[str | None] = ContextVar("working_folder", default=None)
-"""Another process's, while this one works for it."""
+"""The working folder of another process, while this one runs a command for it."""
 
 
 def short_path(path: str) -> str:
@@ -65,9 +65,8 @@ class Node:
 
     value: Any = field(repr=False)  # it may be a secret
     source: Source = field(default_factory=Source)
-    text: str | None = field(
-        default=None, repr=False
-    )  # a number or boolean as typed, for keys that take a string
+    # A number or a boolean as it was typed, for keys that take a string.
+    text: str | None = field(default=None, repr=False)
 
     def get(self, *path: str) -> Node | None:
         node: Node | None = self

@@ -340,7 +340,7 @@ def _names(containers):
 
 
 def _unprinted(action):
-    """What the one who carries it out is told, and the reader of a plan is not."""
+    """The action's fields that the sync uses, but that a printed plan does not show."""
     facts = []
     match action:
         case Prune():

@@ -44,7 +44,7 @@ def one_of(*values):
 
 
 def policies(*further):
-    """Few enough to be loaded once each."""
+    """There are few enough policies to load each only once."""
     edits = st.lists(one_of(*EDITS, *further), max_size=2, unique=True)
     return edits.map(lambda chosen: ", ".join([BASE, *sorted(chosen)]))
 

@@ -115,7 +115,7 @@ def test_allow_and_also_allow_cannot_stand_together():
 
 @pytest.mark.parametrize(
     ("session", "said"),
-    [("agent:other:x", "names another agent"), ("a\u200bb", "control"), ("x" * 1025, "1024")],
+    [("agent:other:x", "names an agent other than"), ("a\u200bb", "control"), ("x" * 1025, "1024")],
     ids=["foreign", "invisible", "long"],
 )
 def test_a_declared_session_must_be_one_that_the_agent_can_have(session, said):

@@ -23,7 +23,7 @@ def replant(chat, tree):
 
 
 def plain_comparison(old, new):
-    """Kinds, modes and contents. A folder that came or went is told by what it held, if anything."""
+    """Compares kinds, modes and contents. A folder that came or went is reported only if it was empty."""
 
     def is_told_by_contents(path):
         return (path in old) != (path in new) and any(other.startswith(f"{path}/") for other in (*old, *new))

@@ -167,7 +167,7 @@ def test_a_newer_store_is_refused_untouched(chat):
 
 
 def test_the_stored_samples_of_version_1_open_whole(chat, tmp_path):
-    """Never regenerate them."""
+    """Never regenerate the samples: they prove that files from version 1 still open."""
     with tarfile.open(SAMPLE / "export.tar") as archive:
         archive.extractall(tmp_path / "plain", filter="fully_trusted")
     [wanted] = map(described, tmp_path.glob("plain/*/workspace"))

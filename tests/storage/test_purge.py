@@ -14,7 +14,7 @@ USER, CONTENT = "zebulon", "a line of the diary"
 
 
 def traces(state):
-    """By another process: to close the ledger in this one would drop its connections' locks."""
+    """Searches in another process, since closing the ledger in this one would drop its connections' locks."""
     found = subprocess.run(
         ["grep", "-rlaF", "-D", "skip", "-e", USER, "-e", CONTENT, state], capture_output=True, check=False
     )

@@ -16,7 +16,7 @@ SandboxState = Literal["starting", "running", "stale", "draining", "stopped", "d
 
 @dataclass(frozen=True, kw_only=True)
 class Action:
-    """It is not carried out before `due`: a backoff, a grace period, or the time left to running work."""
+    """One step of a plan. It waits until `due`, for a backoff, a grace period or running work."""
 
     verb: ClassVar[str]
     resource: ClassVar[str] = "sandbox"
@@ -46,13 +46,13 @@ class Action:
 
     @property
     def identity(self) -> tuple[object, ...]:
-        """The same for one action in two plans."""
+        """Equal for two actions that are the same step in different plans."""
         subjects = [container.id for container in self.containers] if isinstance(self, Discard) else []
         return type(self), self.is_fallback, *subjects, *([self.folder] if isinstance(self, Serve) else [])
 
     @property
     def work_limit(self) -> str | None:
-        """The key of `controller.rollout` at which it ends running work; none where that may finish."""
+        """The timeout in `controller.rollout` after which it ends running work. None if that work may finish."""
         return None
 
     def to_json(self) -> dict[str, Any]:
@@ -62,7 +62,7 @@ class Action:
 
 @dataclass(frozen=True, kw_only=True)
 class Create(Action):
-    """`beside` are its earlier containers, which are still finishing their work."""
+    """`beside` holds the sandbox's earlier containers that are still finishing their work."""
 
     verb = "create"
     blueprint: Blueprint
@@ -100,7 +100,7 @@ class Start(Action):
 
 @dataclass(frozen=True, kw_only=True)
 class Reinstate(Action):
-    """Of a predecessor whose successor never took over."""
+    """Puts a predecessor back in service, because its successor never took over."""
 
     verb = "start"
     container: Container
@@ -124,7 +124,7 @@ class Stop(Action):
 
 @dataclass(frozen=True, kw_only=True)
 class Prune(Action):
-    """Past `deadline`, running work does not hold it up."""
+    """Removes containers. After `deadline`, it no longer waits for running work."""
 
     verb = "prune"
     containers: tuple[Container, ...]
@@ -138,7 +138,7 @@ class Prune(Action):
 
 @dataclass(frozen=True, kw_only=True)
 class Discard(Prune):
-    """Of a predecessor or an abandoned successor: the sandbox itself stays."""
+    """Removes a predecessor or an abandoned successor. The sandbox itself stays."""
 
     resource = "container"
 
@@ -151,7 +151,7 @@ class Purge(Action):
 
 @dataclass(frozen=True, kw_only=True)
 class Serve(Action):
-    """Of a sandbox that is up, and whose socket or bridge is not. A new sandbox gets its own as it is made."""
+    """Brings back the socket or bridge of a running sandbox. A new sandbox gets these as it is made."""
 
     verb = "create"
     resource = "socket"
@@ -160,7 +160,7 @@ class Serve(Action):
 
 @dataclass(frozen=True, kw_only=True)
 class SnapshotAction(Action):
-    """It bears on no container, so no caller waits for it, and its failure is not the sandbox's."""
+    """Changes no container, so no caller waits for it, and the sandbox does not fail when it does."""
 
     resource = "snapshot"
 
@@ -177,7 +177,7 @@ class Expire(SnapshotAction):
 
 @dataclass(frozen=True, kw_only=True)
 class BuildImage(Action):
-    """It is carried out for whichever sandbox first needs the image. `key` is one that does."""
+    """The image is built when a sandbox first needs it. `key` is one of the sandboxes that do."""
 
     verb = "create"
     resource = "image"
@@ -208,13 +208,15 @@ class Ending:
     deadline: float | None = None
     purges: bool = False
     forgets: bool = False
-    """Its record goes too, even if it is declared."""
+    """Whether its record is deleted too, even if the sandbox is declared."""
 
 
 @dataclass(frozen=True)
 class Intent:
-    """`patient` honours backoff and grace; `admitted` has a place under `maxContainers`;
-    `renew` is a reason to replace a container that has not drifted.
+    """How a sync was asked for.
+
+    A `patient` one waits out backoff and grace periods. `admitted` means that the sandbox has a place under
+    `maxContainers`. `renew` is a reason to replace a container that has not drifted.
     """
 
     patient: bool = False
@@ -241,13 +243,13 @@ class Decision:
     forget: bool = False
     wake_at: float | None = None
     wake_when_idle: bool = False
-    """It is to be decided again as soon as one of its containers' work ends."""
+    """Whether to decide again as soon as the work on one of its containers ends."""
     check: bool = False
-    """Its health check is due. That is no action, since it changes nothing."""
+    """Whether its health check is due. A check is not an action, since it changes nothing."""
     on_trial: bool = False
-    """A rollout waits on how it fares."""
+    """Whether a rollout is waiting to see how this sandbox does."""
     needs_container: bool = False
-    """It can't wait for a change that is held back."""
+    """Whether it needs a new container now, even if the change is being held back."""
     trouble: str = ""
     """What is wrong with its storage, which only a person can put right."""
 
@@ -295,7 +297,7 @@ class Plan:
         )
 
     def to_json(self) -> dict[str, Any]:
-        """`notes` tells of sandboxes that need no action and yet are not simply as declared."""
+        """`notes` lists the sandboxes that need no action but are not in their declared state."""
         notes = [
             {"key": key, "state": decision.status.state, "reason": decision.status.reason}
             for key, decision in self.decisions.items()

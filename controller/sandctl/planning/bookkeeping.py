@@ -1,4 +1,4 @@
-"""What a sandbox's record should come to say. Pure: the notes go on its Decision, for others to store."""
+"""Works out the updates to a sandbox's record. They go in its Decision's notes, and the sync stores them."""
 
 from sandctl.planning.actions import Decision
 from sandctl.planning.desired import CLOCKS_DIFFER, DAY, Blueprint
@@ -20,7 +20,7 @@ def keep_books(
         notes["claimed"] = not declared
     owner = observed.sandboxes.get(found.key.owner) if found.key.is_browser else None
     if owner and owner.record and (owner.record.idle_since or 0) > (record.last_used or 0):
-        notes["last_used"] = owner.record.idle_since  # so that its storage lasts as long
+        notes["last_used"] = owner.record.idle_since  # so that its storage lasts as long as its owner's
     if (record.idle_since or 0) > now + CLOCKS_DIFFER:
         notes["last_used"] = now
     if record.orphaned_at is not None:

@@ -12,12 +12,15 @@ from sandctl_policy.identity import SandboxKey
 from sandctl_policy.targets import Target, Targets
 
 OF_FALLBACK = "+fallback"
-"""Ends the subject of a failure that was the fallback's."""
+"""Appended to a failure's subject when it was the fallback that failed."""
 
 
 @dataclass(frozen=True)
 class Course:
-    """`held` is why the change must wait. A `settled` template has been rolled out, and has no fallback."""
+    """What the rollout's stage means for one sandbox.
+
+    `held` is why the change must wait. A `settled` template has been rolled out, and has no fallback.
+    """
 
     held: str | None = None
     settled: bool = False
@@ -32,7 +35,7 @@ _PAUSED = "rollouts are paused"
 
 
 def failure_of(record: Record | None, blueprint: Blueprint | None) -> Failure | None:
-    """The one that bears on the blueprint."""
+    """The recorded failure, if it came from trying this blueprint or its fallback."""
     failure, aim = record and record.failure, blueprint.aim if blueprint else ""
     return failure if failure and failure.subject.removesuffix(OF_FALLBACK) == aim else None
 
@@ -71,7 +74,10 @@ class Courses:
         )
 
     def fallback(self, key: SandboxKey, wanted: Blueprint) -> Blueprint | None:
-        """From the latest revision in which the sandbox had a template that has served."""
+        """The blueprint to use meanwhile.
+
+        It comes from the latest revision whose template for this sandbox has served.
+        """
         for revision in reversed(self._book.revisions):
             targets = self._observed.earlier(revision.policy)
             # A pool may be newer than the settings of its agent.

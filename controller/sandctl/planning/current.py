@@ -190,7 +190,7 @@ class CurrentDecider:
         decision.needs_container = must
         if revoked:
             retirement = self._retirer.retire(current, difference)
-            # It goes on time even where its successor is slow, or is waiting its turn.
+            # A revoked container is removed at its deadline, even if its successor is slow or still queued.
             if self._now >= (retirement.deadline or NEVER):
                 self._retirer.drain(current, retirement)
             decision.wake(retirement.deadline if self._now < (retirement.deadline or 0) else None)
@@ -223,7 +223,10 @@ class CurrentDecider:
         return True
 
     def _watch_health(self, current: ObservedContainer, difference: Drift) -> Health | None:
-        """Gives the result that it is to be replaced for. A check is for the settings that it came with."""
+        """Schedules the health check, and returns its last result if the container must be replaced for it.
+
+        A container that still has older settings is not checked, since the check belongs to the new ones.
+        """
         course, decision = self._course, self._decision
         decision.wake(course.trial_ends if self._now < (course.trial_ends or 0) else None)
         is_waiting = course.held and not (course.settled or course.on_trial)
@@ -238,7 +241,7 @@ class CurrentDecider:
         due = next_check(health, self._blueprint, course, self._controller["rollout.canaryTime"], self._now)
         decision.check = due is not None and due <= self._now
         decision.wake(None if decision.check else due)
-        # A canary is left as it is, since it halts its rollout and goes back.
+        # An unhealthy canary is not replaced here. It halts its rollout, and goes back to the last good settings.
         return health if is_unhealthy(health, self._blueprint) and course.trial_ends is None else None
 
     def _starting(self, current: ObservedContainer) -> Start:
@@ -279,7 +282,7 @@ class CurrentDecider:
     ) -> None:
         actions, container = self._decision.actions, current.container
         cause = self._why_replace(current, difference)
-        # One that a held change has outdated is what its next use would get anyway.
+        # While a change is held back, an outdated container is kept, since the next use would get the same again.
         must_go = (
             (goal == "stopped" and not self._course.held)
             or self._intent.renew
@@ -296,6 +299,6 @@ class CurrentDecider:
         self._update(current, replace(difference, limits=()) if cause else difference, live)
 
     def _held(self, action: A) -> A:
-        """It stays in the plan, which tells all that is still to come."""
+        """Postpones an action that the rollout holds back. It stays in the plan, which shows all that is to come."""
         held = self._course.held
         return replace(action, due=NEVER, reason=f"{action.reason} ({held})") if held else action

@@ -91,7 +91,7 @@ class Decider:
             expire_storage(decision, self._targets.policy, self._observed, self._found, self._now)
         if ending:
             end_storage(decision, self._found, ending)
-        # A fallback waits only on its own failures.
+        # A fallback backs off after its own failures, not after those of the blueprint that it stands in for.
         if (failure := failure_of(self._record, blueprint)) and not (
             blueprint and blueprint.stands_in_for == failure.subject
         ):
@@ -109,7 +109,7 @@ class Decider:
             or getattr(action, "stand_in", False)
         ):
             return action
-        # Having given up on starting it is no reason never to stop or remove it.
+        # Even after sandctl has given up on starting a sandbox, it must still stop or remove it.
         return (
             replace(action, due=max(action.due, retry_at)) if action.brings_up or retry_at < NEVER else action
         )

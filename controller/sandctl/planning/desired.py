@@ -15,7 +15,7 @@ from sandctl_policy.units import format_duration
 
 HOUR, DAY = 3600, 86400
 CLOCKS_DIFFER = 60.0
-"""A use that is further in the future than this shows that the clock was set back."""
+"""If the last use is more than this many seconds in the future, the clock was set back."""
 Goal = Literal["running", "stopped", "held", "absent"]
 """A `held` sandbox was stopped by hand: unlike an idle one, it is kept when it drifts."""
 
@@ -32,18 +32,18 @@ class Blueprint:
     image_id: str | None
     subject: str
     mapped: bool
-    """The engine is asked to make its user the caller."""
+    """Whether the engine is asked to map the container's user to the caller."""
     is_callers: bool
-    """Its user's files belong to the caller, though their ids differ."""
+    """Whether the files of the container's user belong to the caller on the host, though the two ids differ."""
     first_fields: Fields
-    """As the first edition's defaults had them, which that edition's containers keep until they are replaced."""
+    """`fields` under the first edition's defaults. That edition's containers are compared with these."""
     unenforced: tuple[str, ...]
-    """The limits that the policy sets, and the engine can't enforce. `spec` is without them."""
+    """The limits that the policy sets but the engine can't enforce. They are left out of `spec`."""
     template: str
     pinned: bool
-    """Its image's name has moved on, so it is made from the id."""
+    """Whether the image's name now points to another image, so that the container must be made from the id."""
     stands_in_for: str | None = None
-    """Of a fallback: the subject of the blueprint that the policy wants."""
+    """For a fallback, the subject of the blueprint that the policy wants."""
 
     @property
     def is_built(self) -> bool:
@@ -52,7 +52,7 @@ class Blueprint:
 
     @property
     def aim(self) -> str:
-        """What a failure is kept under."""
+        """The subject under which its failures are recorded."""
         return self.stands_in_for or self.subject
 
     @classmethod
@@ -66,7 +66,7 @@ class Blueprint:
             tunnelled=asked.tunnelled or (sockets == "auto" and not can.mounts_sockets),
             limits=asked.limits.without([*can.unenforced, *["docker.pidsLimit"] * (not can.limits_pids)]),
         )
-        # A user whom the policy names stays a stranger to the caller's files, which may be why it was named.
+        # A user whom the policy names is not mapped, since the aim may be to keep it out of the caller's files.
         mapped = can.maps_user and asked.user is None
         is_apart = can.selinux or not (can.shares_kernel and observed.shares_sockets)
         spec = replace(
@@ -137,7 +137,7 @@ class Wants:
             return Want(self.blueprint(target), "running", f"pool is {target.settings['pool']}", True)
         if found.key.is_browser:
             return self._of_browser(found)
-        # With no record the ledger was lost, and a container may well have been asked for.
+        # A container with no record means that the ledger was lost. Someone may have asked for it, so it stays.
         if source is None and not (found.record.claimed if found.record else found.containers):
             return Want(None, "absent", "no longer declared")
         target = self._targets.get(found.key)
@@ -153,7 +153,7 @@ class Wants:
         return self._blueprints[target]
 
     def _of_browser(self, found: ObservedSandbox) -> Want:
-        """It follows its sandbox, unless it is busy itself."""
+        """A browser runs and stops with its sandbox, but keeps running while it is busy itself."""
         target, record = self._targets.get(found.key), found.record
         owner = self.of(self._observed.sandboxes.get(found.key.owner) or ObservedSandbox(found.key.owner))
         if owner.blueprint is None:

@@ -68,7 +68,11 @@ def drift(seen: ObservedContainer, blueprint: Blueprint, observed: ObservedState
 
 
 def cuts_short(launching: Target, now: Target, salt: str, *, awaited: bool) -> bool:
-    """Whether an edit ends a launch. One that a caller awaits may be outdated, or edits could starve that caller."""
+    """Whether a policy edit cancels a launch that is under way.
+
+    If a caller is waiting, most edits let the launch finish, or a stream of them could keep that caller waiting for
+    ever.
+    """
     old, new = launching.spec, now.spec
     if not awaited or (old.image, old.init, old.setup) != (new.image, new.init, new.setup):
         return old != new
@@ -77,7 +81,7 @@ def cuts_short(launching: Target, now: Target, salt: str, *, awaited: bool) -> b
 
 
 def is_revoked(seen: ObservedContainer, blueprint: Blueprint, observed: ObservedState, ipc_root: str) -> bool:
-    """It stays so, even if the change that revoked it is undone."""
+    """A container stays revoked even if the change that revoked it is undone."""
     return (
         bool(seen.retirement and seen.retirement.revoked)
         or drift(seen, blueprint, observed, ipc_root).revokes
@@ -90,7 +94,7 @@ def _lowers(live: Limits, wanted: Limits) -> bool:
 
 
 def _lifts(live: Limits, wanted: Limits) -> bool:
-    """An engine takes a 0 in an update to mean no change."""
+    """Whether a limit is removed. An update can't do that, since the engine takes 0 to mean no change."""
     return bool((live.memory and not wanted.memory) or (live.cpus and not wanted.cpus))
 
 

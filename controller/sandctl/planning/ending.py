@@ -6,7 +6,7 @@ from sandctl.store.records import Retirement
 
 
 def end_containers(decision: Decision, found: ObservedSandbox, ending: Ending) -> bool:
-    """False where there is nothing to force, so that the sandbox's hold is left to do the rest."""
+    """Returns False if nothing needs forcing. The hold on the sandbox then stops or removes it in the usual way."""
     doomed = [seen for seen in found.containers if ending.removes or seen.busy]
     if not doomed or (found.busy and ending.deadline is None):
         return False

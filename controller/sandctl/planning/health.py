@@ -10,7 +10,7 @@ _FIRST_BACKOFF, _LONGEST_BACKOFF = 5.0, 300.0
 
 
 def health_of(found: ObservedSandbox, blueprint: Blueprint, salt: str) -> Health | None:
-    """None unless it is of this container and this check."""
+    """The last result, if it came from the current container and the current check."""
     health, check = found.health, blueprint.spec.check
     is_fresh = health and check and found.current and health.container == found.current.container.id
     return health if health and check and is_fresh and health.check == check.identity(salt) else None

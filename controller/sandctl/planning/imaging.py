@@ -7,7 +7,7 @@ from sandctl_policy.spec import ContainerSpec, digest
 from sandctl_policy.targets import Target
 
 Images = Mapping[str, str | None]
-"""Ids by name. None is one that the engine lacks."""
+"""Image ids by name. The id is None if the engine lacks that image."""
 
 
 def starting_image(spec: ContainerSpec) -> str | None:
@@ -15,7 +15,11 @@ def starting_image(spec: ContainerSpec) -> str | None:
 
 
 def image_name(spec: ContainerSpec, images: Images, instance_id: str, salt: str) -> str:
-    """A built image is named for its content, so it is built once. While its parent is missing, that comes first."""
+    """The image to run.
+
+    A built image is named after its content, so it is built only once. While its parent is missing, this gives the
+    parent's name, so that the parent is fetched first.
+    """
     parent = starting_image(spec)
     if spec.recipe is None or (parent and not images.get(parent)):
         return spec.image

@@ -8,7 +8,7 @@ from sandctl_policy.units import format_duration, format_size
 
 
 def keep_storage(decision: Decision, found: ObservedSandbox, now: float) -> None:
-    """It comes last, and adds nothing while a container is to change."""
+    """Runs after the other decisions, and adds no action while a container is about to change."""
     if decision.blueprint is None or not found.has_storage or found.key.is_spare or found.key.is_browser:
         return
     schedule, limit = decision.blueprint.target.schedule, decision.blueprint.spec.disk
@@ -36,7 +36,7 @@ def keep_storage(decision: Decision, found: ObservedSandbox, now: float) -> None
 
 
 def _next_snapshot(found: ObservedSandbox, schedule: Schedule, now: float) -> float | None:
-    """One that has stopped gets a last one, for what it did since the one before."""
+    """When the next snapshot is due. A stopped sandbox gets one more if it was used after the last."""
     looked_at, last_used = found.snapshots.looked_at, found.record and found.record.last_used
     if not schedule.every or not (found.is_running or (looked_at and last_used and last_used > looked_at)):
         return None

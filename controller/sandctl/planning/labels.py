@@ -62,12 +62,12 @@ def labels_for(
 
 
 def content_label(image_id: str | None, content: str | None) -> dict[str, str]:
-    """An engine may forget an image that a container still runs."""
+    """Records what the image holds, since an engine may forget an image that a container still runs."""
     return {CONTENT: f"{image_id} {content}"} if content else {}
 
 
 def content_of(container: protocol.Container) -> str | None:
-    # The tag may have moved while it was being made.
+    # The tag may have moved to another image while the container was being made.
     image_id, _, content = container.labels.get(CONTENT, "").partition(" ")
     return content if image_id == container.image_id else None
 
@@ -100,5 +100,5 @@ def _folders(text: str) -> tuple[Folder, ...]:
 
 
 def key_of(container: protocol.Container) -> SandboxKey:
-    """The key that it was made for. A spare's container keeps the spare's."""
+    """The key that the container was made for. A spare's container still has the spare's key once given out."""
     return SandboxKey(container.labels[KEY])

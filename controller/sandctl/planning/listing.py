@@ -35,7 +35,7 @@ class SandboxInfo:
     cdp_port: int | None
     novnc_port: int | None
     disk_used: int | None = None
-    """In bytes, as last counted. Only a sandbox that has a `disk_limit` is."""
+    """In bytes, as last measured. Only a sandbox with a `disk_limit` is measured."""
     disk_limit: int | None = None
     snapshots: int = 0
     snapshots_size: int = 0

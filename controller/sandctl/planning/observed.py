@@ -15,7 +15,7 @@ from sandctl_policy.identity import SandboxKey
 from sandctl_policy.targets import Targets
 
 SocketState = Literal["served", "unserved", "missing"]
-"""It is `unserved` where no watcher runs, and `missing` where it or the bridge should be there and is not."""
+"""A socket is `unserved` when no watcher runs, and `missing` when it or the bridge should exist but does not."""
 
 
 @dataclass(frozen=True)
@@ -43,12 +43,12 @@ class ObservedSandbox:
     """The digest of the `initCommand` that has run."""
     changing: bool = False
     sockets: Mapping[str, SocketState] = field(default_factory=dict)
-    """By folder, for the containers that are up."""
+    """The state of each running container's socket, by its folder."""
     storage_id: StorageId = StorageId("")  # noqa: RUF009
     spent: bool = False
-    """Of a spare: it has been given out, or a claim on it was cut short."""
+    """Whether this is a spare that has been given out, or whose hand-over was cut short."""
     root: str | None = None
-    """Of a spare: the `workspaceRoot` that it was made under."""
+    """For a spare, the `workspaceRoot` that it was made under."""
     health: Health | None = None
     snapshots: SnapshotNote = NO_SNAPSHOTS
     disk: DiskNote | None = None
@@ -63,12 +63,12 @@ class ObservedSandbox:
 
     @property
     def at_work(self) -> tuple[Container, ...]:
-        """The predecessors that running work keeps."""
+        """The predecessors that are kept because work is still running in them."""
         return tuple(seen.container for seen in self.old if seen.busy)
 
     @property
     def hindrance(self) -> str:
-        """Why, in the engine's words, its next container is not up; else why its last one is down."""
+        """The engine's reason why the next container is not up, or else why the last one is down."""
         return next(filter(None, (seen.container.reason for seen in (*self.pending, *self.containers))), "")
 
     @property
@@ -88,13 +88,13 @@ class ObservedState:
     users: Mapping[str | None, str]
     shelved: Mapping[SandboxKey, Shelved] = field(default_factory=dict)
     contents: Mapping[str, str | None] = field(default_factory=dict)
-    """What images hold, by id. It is empty while every container runs an image that is declared."""
+    """What each image holds, by its id. This is empty while every container runs an image that is declared."""
     owners: Mapping[str, str] = field(default_factory=dict)
-    """The users of OpenClaw's scopes, by the root of what it lends them."""
+    """The user that each of OpenClaw's scopes runs as, by the root of the folder that OpenClaw lends it."""
     pinned: Collection[str] = ()
     """The names in `images` whose ids are an earlier revision's."""
     book: Book = field(default_factory=Book)
     earlier: Callable[[str], Targets | None] = lambda fingerprint: None
-    """A revision's policy."""
+    """Looks up an earlier revision's policy by its fingerprint."""
     shares_sockets: bool = True
-    """Whether the engine sees the folder that they are in."""
+    """Whether the engine can see the folder that holds the sockets."""

@@ -40,12 +40,12 @@ def plan(
         # The sort is stable, so the order of the file settles ties.
         running.sort(key=lambda key: _priority(sandboxes[key], wanted[key]))
     left_out = extra | {key for key in running[most:] if not sandboxes[key].busy}
-    # Shared, since each object kept for every sandbox brings a full garbage collection nearer.
+    # Equal intents share one object, since an object for each sandbox would bring on more garbage collections.
     intents, decisions = cache(Intent), {}
     for key, found in sandboxes.items():
         reason = "asked for" if key in renew else None
         intent = intents(patient=patient, admitted=key.owner not in left_out, renew=reason)
-        # A spare that has no place, and does not exist, is nothing to speak of.
+        # A spare that does not exist and has no place is left out of the plan.
         if intent.admitted or found.record or found.containers or not key.is_spare:
             decisions[key] = _decide(targets, observed, now, found, wanted.pop(key), intent, courses)
     blueprints = {decision.blueprint for decision in decisions.values() if decision.blueprint}
@@ -91,7 +91,10 @@ def _decide(
 
 
 def _priority(found: ObservedSandbox, want: Want) -> tuple[bool, bool, bool, bool, bool, float]:
-    """Who keeps a place at `maxContainers`. What runs is never stopped for a mere declaration."""
+    """The order in which sandboxes get places under `maxContainers`.
+
+    One that is running is never stopped to make room for one that is only declared.
+    """
     record = found.record or Record(found.key)
     is_up = found.changing or (found.current is not None and found.current.container.status != "stopped")
     always_on = want.blueprint is not None and want.blueprint.target.settings["alwaysOn"]

@@ -36,7 +36,10 @@ def expire_storage(
 
 
 def _keep_days(policy: Policy, key: SandboxKey, had: float | None) -> float:
-    """0 is for ever. An agent that has left the policy keeps the longer of its own time and the default."""
+    """The days to keep storage, where 0 is for ever.
+
+    If its agent has left the policy, that is the longer of the agent's last value and the default.
+    """
     owner = key.parts.agent
     if owner and owner in policy.agents:
         return float(policy.agents[owner].settings["prune.workspaceDays"])

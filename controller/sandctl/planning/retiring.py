@@ -31,9 +31,9 @@ class Retirer:
         return None if timeout == "never" else float(timeout)
 
     def retire(self, seen: ObservedContainer, difference: Drift, too_old: str | None = None) -> Retirement:
-        """Its stored retirement, brought forward where the policy has since moved further from it."""
+        """The container's retirement. A stored deadline is brought forward if a later change calls for that."""
         stored = seen.retirement
-        # Whoever replaced it has yet to say why, or crashed first. Age alone never ends running work.
+        # The sync that replaced it has not stored why yet, or crashed first. Age alone never ends running work.
         if stored is None and too_old and not difference.fixed:
             self._decision.retire[seen.container.id] = aged = Retirement(None, False, too_old)
             return aged
@@ -55,7 +55,7 @@ class Retirer:
         if seen.busy and not overdue:
             self._decision.wake_when_idle = True
             self._decision.wake(deadline)
-        # A revocation is seen through; an ordinary drain is left to take its time.
+        # A revoked container's removal is planned at once, for its deadline. Any other waits until its work ends.
         if overdue or not seen.busy or retirement.revoked:
             due = deadline or 0 if seen.busy else 0
             reason = f"{'revoked' if retirement.revoked else 'replaced'}: {retirement.reason}"

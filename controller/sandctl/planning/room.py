@@ -7,8 +7,10 @@ from typing import Literal
 from sandctl_policy.identity import SandboxKey
 
 Standing = Literal["idle", "changing", "arriving", "leaving", "staying"]
-"""`changing` is idle too, but in the middle of a rollout. One that is `arriving` is starting, or has yet to
-be used by the caller that it was started for. One that is `staying` is busy or always on.
+"""How readily a sandbox gives up its place.
+
+A `changing` one is idle, but in the middle of a rollout. An `arriving` one is starting, or has not yet been used by
+the caller that it was started for. A `staying` one is busy or always on.
 """
 
 

@@ -1,4 +1,7 @@
-"""Sizes the in-memory folders. Their files count as memory, so one that could take it all would end every process."""
+"""Sizes the in-memory folders.
+
+Their files count toward the memory limit, so filling a folder that had no size could get every process killed.
+"""
 
 from dataclasses import replace
 
@@ -12,7 +15,7 @@ _BYTES_FOR_EACH_FILE = 8192
 
 
 def sized(spec: ContainerSpec, memory: int, *, counts_files: bool) -> ContainerSpec:
-    """For a new container. The sizes are in no hash, since memory can change in place."""
+    """The spec for a new container, with sizes added. They are in no hash, since memory can change in place."""
     given = {path: options for path, _, options in (entry.partition(":") for entry in spec.tmpfs)}
     unsized = [path for path, options in given.items() if "size=" not in options]
     weights = {path: _WEIGHTS.get(path, _OTHER_WEIGHT) for path in (*unsized, _SHARED_MEMORY)}

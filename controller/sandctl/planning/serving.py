@@ -6,7 +6,7 @@ from sandctl.planning.observed import ObservedSandbox
 
 
 def fit_to_serve(found: ObservedSandbox, decision: Decision) -> Container | None:
-    """One that a change has only outdated serves until its successor can."""
+    """A container that is outdated, but not revoked, keeps serving until its successor can."""
     current = found.current
     if current is None or current.container.status != "running" or current.retirement or current.lost:
         return None
@@ -15,7 +15,7 @@ def fit_to_serve(found: ObservedSandbox, decision: Decision) -> Container | None
 
 
 def changes_to_come(decision: Decision) -> list[Action]:
-    """Those that bear on the container that serves."""
+    """The planned actions that affect the container that serves."""
     return [action for action in decision.actions if not isinstance(action, Discard | Serve | SnapshotAction)]
 
 

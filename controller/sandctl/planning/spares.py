@@ -7,7 +7,7 @@ from sandctl_policy.targets import Targets
 
 
 def surplus(targets: Targets, observed: ObservedState) -> set[SandboxKey]:
-    """Those past their agent's `pool`. The ones that exist already are kept first."""
+    """The spares beyond their agent's `pool`. Those that exist already are the first to be kept."""
     room = {name: agent.settings["pool"] for name, agent in targets.policy.agents.items()}
     extra = set()
     spares = (found for key, found in observed.sandboxes.items() if key.pool in room and not found.spent)

@@ -1,4 +1,4 @@
-"""Moves each rollout on, from what its sandboxes have come to: picks canaries, opens, completes and halts it."""
+"""Moves each rollout on, according to how its sandboxes are doing: picks canaries, opens, completes and halts it."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -38,7 +38,7 @@ class Member:
 
 
 def members(targets: Targets, observed: ObservedState, now: float) -> dict[str, list[Member]]:
-    """By template, for each that the policy wants. Those of a finished rollout are not looked at."""
+    """The sandboxes of each template that the policy wants. A finished rollout's list is left empty."""
     wants, ipc_root = Wants(targets, observed, now), targets.policy.controller["ipcDir"]
     own = [targets.of_agent(agent) for agent in targets.policy.agents.values() if agent.sandboxed]
     found: dict[str, list[Member]] = defaultdict(list)
@@ -75,7 +75,11 @@ def _member(found: ObservedSandbox, blueprint: Blueprint, observed: ObservedStat
 def steer(
     targets: Targets, observed: ObservedState, now: float, revision: int, asking: SandboxKey | None = None
 ) -> dict[str, Rollout]:
-    """A sandbox that a caller is `asking` for makes the best canary, since with no watcher no other would be changed."""
+    """The next state of every rollout.
+
+    The sandbox that a caller is `asking` for is preferred as a canary, since with no watcher no other would be
+    changed.
+    """
     book, controller = observed.book, targets.policy.controller
     # The next edit may come before anyone has noted that the last one serves.
     currents = (found.current.container for found in observed.sandboxes.values() if found.current)
@@ -90,9 +94,8 @@ def steer(
         is_guarded = has_good or any(member.outdated for member in group)
         if (rollout := known.get(template)) is None:
             rollout = Rollout(revision, "canary" if controller["rollout.canary"] and is_guarded else "open")
-        elif (
-            not rollout.wanted
-        ):  # one that has served before needs no canary, and one that went bad stays halted
+        elif not rollout.wanted:
+            # The policy has gone back to this template. If it served, it needs no canary; if it halted, it stays so.
             stage = "open" if rollout.stage == "complete" else rollout.stage
             rollout = replace(rollout, revision=revision, stage=stage, wanted=True)
         rollouts[template] = _Step(rollout, group, controller, now, asking).next(is_guarded, book.paused)
@@ -115,7 +118,7 @@ class _Step:
         self._asking = asking
 
     def next(self, is_guarded: bool, paused: bool) -> Rollout:
-        """Where nothing has ever served, there is nothing for a halt to protect."""
+        """`is_guarded` is False if nothing has served yet. A halt would then protect nothing."""
         if self._rollout.stage == "halted" and not self._rollout.went_bad:
             self._try_again()
         if self._rollout.stage == "canary":
@@ -134,7 +137,7 @@ class _Step:
         )
 
     def _candidates(self) -> list[Member]:
-        """Those that are on trial stay so. Then come those that have the change, and then the idle."""
+        """Possible canaries, best first: the present ones, then those that have the change, then the idle."""
         chosen = self._rollout.canaries
         return sorted(
             (member for member in self._group if not member.key.is_spare),
@@ -146,7 +149,7 @@ class _Step:
         self._change(stage="halted", canaries=scouts, reason=f"{member.key}: {reason}", went_bad=went_bad)
 
     def _try_again(self) -> None:
-        """A successor that fails harms nobody, and its cause may pass. So one sandbox goes on trying."""
+        """One sandbox keeps trying during a halt, since a failed successor harms nobody and the cause may pass."""
         if any(member.serves and member.key in self._rollout.canaries for member in self._group):
             self._rollout = resumed(self._rollout, self._group, self._controller)
         else:
@@ -186,7 +189,7 @@ class _Step:
 
 
 def resumed(rollout: Rollout, group: list[Member], controller: ControllerSettings) -> Rollout:
-    """Past failures no longer count."""
+    """The rollout, started again. The failures so far no longer count against it."""
     forgiven = {str(member.key): member.failure.count for member in group if member.failure}
     stage = "canary" if controller["rollout.canary"] and not rollout.proven else "open"
     return Rollout(rollout.revision, stage, rollout.proven, forgiven=forgiven)  # type: ignore[arg-type]

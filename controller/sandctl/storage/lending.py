@@ -39,7 +39,7 @@ def move_in(storage: Storage, lent: str) -> None:
 
 
 def finish_move(storage: Storage) -> None:
-    """Of one that was cut short. It does nothing where there is none."""
+    """Completes a move that was cut short, if there is one."""
     workspace, note = _workspace(storage), os.path.join(storage.path, _BOUND_FOR)
     if os.path.islink(workspace) or not (os.path.isdir(workspace) and os.path.islink(note)):
         return
@@ -57,7 +57,7 @@ def _merge(source: str, destination: str) -> None:
             os.rename(here, there)
         elif all(os.path.isdir(path) and not os.path.islink(path) for path in (here, there)):
             _merge(here, there)
-        else:  # OpenClaw has seeded it again since the move began, and the first is the one that was worked on
+        else:  # OpenClaw made this file again after the move began. The earlier copy holds the work, so it stays.
             with suppress(IsADirectoryError, PermissionError):
                 os.unlink(here)
             delete_tree(here)
@@ -65,7 +65,7 @@ def _merge(source: str, destination: str) -> None:
 
 
 def give_back(storage: Storage) -> None:
-    """Before the storage is deleted."""
+    """Unlinks OpenClaw's folder from the storage. Call it before the storage is deleted."""
     finish_move(storage)
     if os.path.islink(os.path.join(storage.path, _BOUND_FOR)) and os.path.islink(_workspace(storage)):
         os.unlink(_workspace(storage))

@@ -19,7 +19,7 @@ _FOLDER_KEYS = ("stateDir", "ipcDir", "workspaceRoot")
 
 
 class Move:
-    """From any of the `former` places of a state folder to where it is now."""
+    """A state folder's move, from any of its `former` places to where it is now."""
 
     def __init__(self, former: Sequence[str], folder: str) -> None:
         self._former = former
@@ -31,7 +31,7 @@ class Move:
         return old and _rebased(path, old, self._folder)
 
     def alongside(self, path: str) -> Iterator[str]:
-        """Where something else would be, had a folder above both been moved. The nearest first."""
+        """Where a path outside the state folder would be now, had a folder above both been moved. Nearest guess first."""
         for former in self._former:
             for old, new in zip(PurePath(former).parents, PurePath(self._folder).parents, strict=False):
                 if within(path, str(old)):
@@ -48,11 +48,14 @@ def former_places(folder: str, applied_for: str | None) -> list[str]:
 
 
 def follow_move(state: State, roots: Callable[[], Set[str]]) -> str | None:
-    """Gives where it was moved from, if it was. `roots` gives the policy file's workspace roots."""
+    """Corrects the stored paths after a move, and returns the old place.
+
+    `roots` gives the policy file's workspace roots.
+    """
     if not _former(state):
         home = Home.read(state.folder)
         if not home.number or os.path.realpath(home.path) != home.path:
-            with suppress(DiskFull):  # the applied policy tells as much meanwhile
+            with suppress(DiskFull):  # until there is room, the applied policy records the place
                 _settle(state)
         return None
     with state.locks.moving():
@@ -68,7 +71,7 @@ def follow_move(state: State, roots: Callable[[], Set[str]]) -> str | None:
             if not claim.engine and (found := _followed(claim, move, state.folder, wanted)) != claim:
                 state.claims.store(found)
                 moved_roots[claim.storage.root] = found.storage.root
-        # A policy that can't be read, or whose files are unchanged, leaves this one in force.
+        # The applied policy needs correcting too, since it stays in force if the files are unchanged or unreadable.
         if applied := state.applied.find():
             root = _with_folders(applied.policy.root, lambda path: move.inside(path) or moved_roots.get(path))
             state.applied.apply(replace(applied.policy, root=root))
@@ -82,7 +85,7 @@ def _former(state: State) -> list[str]:
 
 
 def _settle(state: State) -> None:
-    # First, so that a backup that is restored at the old place is known for a copy.
+    # This comes first, so that a backup that is restored at the old place is recognised as a copy.
     state.registry.note_instance(None, state.folder)
     Home.read(state.folder).move_to(state.folder)
 
@@ -90,7 +93,7 @@ def _settle(state: State) -> None:
 def _followed(claim: Claim, move: Move, folder: str, roots: Set[str]) -> Claim:
     storage = claim.storage
     inside = move.inside(storage.root)
-    # It has come along. Only the first release recorded such a root by its whole path.
+    # The storage moved with the state folder. Only the first release recorded such a root as an absolute path.
     if within(storage.root, folder) and (not inside or os.path.isdir(storage.part)):
         return claim
     if inside:

@@ -46,7 +46,10 @@ class Separation:
         self._theirs = self._originals_parts()
 
     def _originals_parts(self) -> set[str]:
-        """Where the original keeps storage. With none to ask, that is wherever the copy's claims lead."""
+        """Where the original keeps storage.
+
+        If it can't be read, that is wherever the copy's claims lead outside the copy.
+        """
         if self.original:
             with suppress(StateError, OSError):
                 applied = AppliedPolicy(self.original, Locks(self.original)).current()
@@ -57,7 +60,7 @@ class Separation:
         return {part for part in parts if not beneath(os.path.realpath(part), os.path.realpath(self._folder))}
 
     def _own_storage(self, claim: Claim) -> Storage | None:
-        """Volumes are never copied along."""
+        """The copy's own folder for this claim, if one was copied. Volumes never are."""
         root = claim.storage.root
         moved = map(claim.storage.under, filter(None, (self._move.inside(root), *self._move.alongside(root))))
         for guess in (*moved, *self._old.places_for(claim.storage, self._roots)):
@@ -68,7 +71,7 @@ class Separation:
         return None
 
     def _shared_links(self, storage: Storage) -> list[str]:
-        """Where the storage, or its home or workspace, is a link to the original's files. `cp -a` copies only the link."""
+        """The links in this storage that lead to the original's files. `cp -a` copies a link, not what it points to."""
 
         def is_shared(name: str) -> bool:
             path = os.path.normpath(os.path.join(storage.path, name))
@@ -85,7 +88,7 @@ class Separation:
         return [os.path.join(storage.path, name) for name in names_in(storage.path) if is_shared(name)]
 
     def _renamed(self, key: SandboxKey, storage: Storage) -> Storage:
-        """It needs a new id, since that names its containers, and the original's still have the old."""
+        """Gives the storage a new id, since the id names its containers, and the original's still use the old one."""
         return Storage(StorageId(file_name(self._new_id, key)), storage.root, self._new_id)
 
     def _is_renamed(self, claim: Claim) -> bool:

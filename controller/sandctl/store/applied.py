@@ -29,7 +29,7 @@ class Applied:
 
     @property
     def declared(self) -> Policy:
-        """As the files last had it."""
+        """The policy as its files last declared it, even while an undo is in force."""
         return self.undo.declared if self.undo else self.policy
 
     @property
@@ -42,7 +42,7 @@ def workspace_roots(policy: Policy) -> set[str]:
 
 
 class AppliedPolicy:
-    """A file of its own, so that checking for a new revision is one `stat`, and a lost ledger keeps it."""
+    """It has its own file, so checking for a new revision takes one `stat`, and losing the ledger does not lose it."""
 
     def __init__(self, folder: str, locks: Locks, targets_of: Callable[..., Targets] = Targets) -> None:
         self._targets_of = targets_of
@@ -72,7 +72,7 @@ class AppliedPolicy:
         return applied
 
     def apply(self, policy: Policy) -> bool:
-        """Whether it differed from the one in force."""
+        """Puts the policy in force. Returns whether it differed from the one before."""
         with self._locks.policy():
             before = self.find()
             if before and before.declared.fingerprint == policy.fingerprint:

@@ -94,7 +94,7 @@ _in_use: "weakref.WeakValueDictionary[int, Backlog]" = weakref.WeakValueDictiona
 
 
 def backlogs() -> list[Backlog]:
-    """All of this process's."""
+    """Every backlog that this process has used."""
     return [backlog for reference in _in_use.valuerefs() if (backlog := reference())]
 
 

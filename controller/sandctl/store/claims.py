@@ -51,7 +51,7 @@ class Claim:
     owner: str | None = None
     """The user to whom those volumes were last given."""
     awaits: Literal["seed", "copy"] | None = None
-    """What must be put in it before it serves: the policy's seed, or the rest of a fork or an import."""
+    """What must be put in the storage before it serves: the policy's seed, or the rest of a fork or an import."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Claims:
         return os.path.exists(self._slots.path(key, "claim.json"))
 
     def is_untouched(self, key: SandboxKey) -> bool:
-        """Not even a purge that was cut short has left anything of it."""
+        """Whether the key has no slot at all, not even one left by an interrupted purge."""
         return not os.path.lexists(self._slots.path(key))
 
     def find(self, key: SandboxKey) -> Claim | None:
@@ -116,7 +116,7 @@ class Claims:
         write_json(self._slots.path(filed_under, "claim.json"), content, replace=replace)
 
     def all(self) -> Iterator[Claim]:
-        """Not those that a separation has given to another instance."""
+        """Every claim, except those that a separation has given to another instance."""
         for name in names_in(self._slots.folder):
             if (claim := self._read(name)) and self._name(claim.key) == name:
                 yield claim
@@ -132,7 +132,7 @@ class Claims:
         return [self.own_part(root) for root in dict.fromkeys((*sorted(roots), self._default_root))]
 
     def places_for(self, storage: Storage, roots: Set[str]) -> list[Storage]:
-        """Where it may be, since people move a workspace root and then edit the policy to match."""
+        """The places where the storage may be, since people move a workspace root and then edit the policy to match."""
         return list(map(storage.under, dict.fromkeys((storage.root, *sorted(roots), self._default_root))))
 
     @property
@@ -145,7 +145,10 @@ class Claims:
         return bool(names_in(self._slots.folder))
 
     def require_at(self, place: str | None) -> bool:
-        """Raises where the storage is elsewhere, since sandboxes would start empty. False where it is yet to be there."""
+        """Raises if the storage is at another place, since sandboxes would start empty.
+
+        Returns False if there is no storage yet, and this place is still to be recorded.
+        """
         # In this order, since the place is written before the first claim.
         in_use, known = self.in_use, self.place
         if known != place and in_use:
@@ -166,7 +169,7 @@ class Claims:
     def hand_over(self, spare: SandboxKey, key: SandboxKey) -> None:
         """Makes a spare's storage the key's. The caller holds both locks.
 
-        The mark spends the spare, so that no crash lets it be given twice. The rename commits the claim.
+        The spare is marked as spent first, so that no crash lets it be given twice. The rename commits the claim.
         """
         claim = self.find(spare)
         if claim is None:
@@ -194,7 +197,7 @@ class Claims:
         return self._read(storage_id) or self._taken(storage_id)
 
     def latest_spare_number(self) -> int:
-        """Only a place to start looking for a free one."""
+        """The number of the last spare that was given out. It is only a hint for finding a free one."""
         with suppress(StateError):
             return int(
                 (read_json(os.path.join(self._spent, ".latest")) or {}).get("spare", "0").rpartition(":")[2]
@@ -208,7 +211,10 @@ class Claims:
         engine: str | None = None,
         awaits: Literal["seed", "copy"] | None = None,
     ) -> Claim:
-        """Storage that exists stays as it is and where it is, whatever the rest now says."""
+        """Returns the key's claim, and makes one if there is none.
+
+        An existing claim is not changed to match the arguments.
+        """
         if found := self.find(key):
             return found
         if self.is_spent(key):
@@ -240,20 +246,20 @@ class Claims:
         remove_file(self._slots.path(key, "shelved.json"))
 
     def shelved(self, key: SandboxKey) -> Shelved | None:
-        with suppress(StateError):  # unknown means "just now", so nothing is deleted on its word
+        with suppress(StateError):  # a damaged file counts as "used just now", so it causes no purge
             if stored := read_json(self._slots.path(key, "shelved.json")):
                 return Shelved(stored["lastUsed"], stored["workspaceDays"])
         return None
 
     def drop(self, key: SandboxKey) -> None:
-        """Its storage is the caller's to delete first, so that none is left untracked."""
+        """The caller must delete the storage first, so that none is left untracked."""
         claim = self.find(key)
         delete_tree(self._slots.path(key))
         if claim:
             remove_file(os.path.join(self._spent, claim.storage.id))
 
     def give(self, claim: Claim, other: "Claims") -> None:
-        """To another instance in the same folder, which has none of this one's containers."""
+        """Hands the claim to another instance in the same folder, without the records of this one's containers."""
         for of_containers in ("processes", "grants"):
             delete_tree(self._slots.path(claim.key, of_containers))
         self.store(claim)

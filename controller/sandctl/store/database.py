@@ -37,7 +37,7 @@ def _connect(path: str) -> sqlite3.Connection:
 
 
 class _Side:
-    """A connection that threads take turns at. `inode` is that of the file that it stands for."""
+    """A connection that threads take turns to use. `inode` identifies the file that it was opened on."""
 
     def __init__(self) -> None:
         self.turn = threading.RLock()
@@ -68,12 +68,12 @@ class Database:
         return self._patiently(side, lambda opened: opened.execute(statement, values).fetchall(), PATIENCE)
 
     def write_later(self, statement: str, values: Values = ()) -> None:
-        """Never blocks or fails. It is for what may be lost, and a later `run` may overtake it."""
+        """Never blocks or fails. Use it only for writes that may be lost; a later `run` may be stored first."""
         if self._writable:
             self._backlog.add((statement, values))
 
     def flush(self, timeout: float) -> bool:
-        """Waits for all that this process has left to be written to the file later. False if time ran out."""
+        """Waits until this process's `write_later` calls are stored. Returns False if time ran out."""
         deadline = time.monotonic() + timeout
         return all(b.flush(deadline - time.monotonic()) for b in backlogs() if b.path == self._path)
 
@@ -154,7 +154,7 @@ class Database:
             ) from None
 
     def _set_aside(self, side: _Side) -> None:
-        """Nothing in it is an authority, so it is rebuilt from the engine and the slots."""
+        """Moves a damaged ledger away. It can be rebuilt from the engine and the slots."""
         side.close()
         if not self._writable:
             self._damaged = side.inode

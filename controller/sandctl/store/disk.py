@@ -51,7 +51,10 @@ def private_folder(path: str) -> str:
 
 
 def guarded_folder(folder: str) -> str:
-    """What lies inside is open to the container's user, so this is what keeps the host's other users out."""
+    """Makes a folder that only this user can enter.
+
+    That protects its contents, which are open to the container's user.
+    """
     found = os.lstat(private_folder(folder))
     if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid():
         raise StateError(f"{folder} is not a folder of yours; run sandctl as its owner, or move it away")
@@ -87,16 +90,17 @@ def write_json(path: str, content: dict[str, Any], *, replace: bool = True, dura
 
 
 def write_vital_json(path: str, content: dict[str, Any]) -> None:
-    """On a full disk it trades places with a blank file, and frees no room that a sandbox could take first.
+    """Writes a file that must be written even on a full disk. The caller holds a lock on it.
 
-    The caller holds a lock on the file.
+    When there is no room, the text goes into a blank file that was set aside, and the two trade places. That frees no
+    room which a sandbox could take first.
     """
     text = _encoded(content)
     try:
         write_bytes(path, text + b" " * _ROOM_TO_GROW)
     except DiskFull:
         blank, former = _blank_for(path), f"{_blank_for(path)}-next"
-        # A file with another name may be a backup's.
+        # A file with a second hard link may be part of a backup, so it must not be overwritten.
         if not all(os.path.exists(one) and os.stat(one).st_nlink == 1 for one in (path, blank)):
             raise
         with needing_room(path):
@@ -133,7 +137,7 @@ def read_json(path: str) -> dict[str, Any] | None:
     try:
         with open(path, "rb") as file:
             text = file.read()
-            if not os.path.samestat(os.fstat(file.fileno()), os.stat(path)):  # so it may have been blanked
+            if not os.path.samestat(os.fstat(file.fileno()), os.stat(path)):  # replaced, and perhaps blanked
                 return read_json(path)
         content: dict[str, Any] = json.loads(text)
         is_newer = content["version"] > FORMAT_VERSION

@@ -28,7 +28,7 @@ OUTCOMES = (
 )
 Way = Literal["python", "cli", "mcp", "openclaw", "http"]
 KEPT = 10_000
-"""Of each kind for each sandbox, so that no flood can push out another's events, or the loop's."""
+"""How many events of each kind are kept for each sandbox, so that a flood of one kind pushes out no others."""
 KEPT_IN_ALL = 200_000
 _OLD = 30 * 86_400
 _TRIM_EVERY = 100
@@ -36,9 +36,9 @@ _PAGE = 2000
 _LONGEST_NAME, _LONGEST_COMMAND = 256, 4096
 # Not a migration, since the first release can go on using a ledger that has it.
 _INDEX = "CREATE INDEX IF NOT EXISTS events_by_sandbox ON events (sandbox, kind, number)"
-# They follow the reason, since a new column would break the first release's processes that share the ledger.
+# Details are stored after the reason, behind this separator. A new column would break the first release's processes.
 _DETAILS = "\x1f"
-# For each sandbox and kind among the latest events, all but the newest that it may keep.
+# Finds each sandbox and kind among the latest events, and deletes all but its newest `:kept`.
 _TRIM = """DELETE FROM events WHERE number IN (
     SELECT old.number FROM (
         SELECT DISTINCT sandbox, kind FROM (SELECT sandbox, kind FROM events ORDER BY number DESC LIMIT :among)
@@ -114,13 +114,13 @@ class Events:
         )
         if not self._added:
             self._database.write_later(_INDEX)
-        # After the first too, since most processes add only a few.
+        # This trims after the first event too, since most processes add only a few.
         if self._added % _TRIM_EVERY == 0:
             self._database.write_later(_TRIM, {"among": _TRIM_EVERY, "kept": KEPT})
         self._added += 1
 
     def tidy(self, now: float) -> None:
-        """Over the limit for all sandboxes together, old events go, and then those of whoever has the most."""
+        """If there are too many events in all, deletes the old ones, and then trims the sandboxes that have the most."""
         run = self._database.run
         if run("SELECT count(*) FROM events")[0][0] <= KEPT_IN_ALL:
             return
@@ -141,7 +141,7 @@ class Events:
         return [key for (text,) in rows if (key := SandboxKey(text)).parts.user]
 
     def forget(self, sandbox: SandboxKey, instead: str) -> None:
-        """Its events go, and a rollout's that tell of it say `instead`."""
+        """Deletes the sandbox's events. Where a rollout's event names it, the name is replaced by `instead`."""
         self._database.flush(FLUSH_SECONDS)
         self._database.run("DELETE FROM events WHERE sandbox = ?", [sandbox])
         self._database.run(
@@ -154,7 +154,7 @@ class Events:
         return int(self._database.run("SELECT coalesce(max(number), 0) FROM events")[0][0])
 
     def after(self, number: int) -> list[Event]:
-        """A ledger that was rebuilt numbers from the start again."""
+        """The events after that number. If the ledger was rebuilt, its numbers began again, so this returns all."""
         latest = self.latest()
         rows = self._database.run(
             "SELECT * FROM events WHERE number > ? ORDER BY number", [number if number <= latest else 0]
@@ -162,7 +162,7 @@ class Events:
         return [_event(*row) for row in rows]
 
     def backwards(self, start: int) -> Iterator[Event]:
-        """From that number down."""
+        """The events from that number down to the oldest."""
         statement = "SELECT * FROM events WHERE number <= ? ORDER BY number DESC LIMIT ?"
         while rows := self._database.run(statement, [start, _PAGE]):
             yield from (_event(*row) for row in rows)

@@ -15,7 +15,7 @@ from sandctl_policy.targets import Target
 
 
 def new_socket_name(storage_id: StorageId) -> str:
-    """For one container's socket folder. The first release gave all of a sandbox's the storage's id alone."""
+    """A name for one container's socket folder. The first release used the storage's id alone."""
     return f"{storage_id}.{os.urandom(4).hex()}"
 
 
@@ -35,9 +35,10 @@ def terms_of(target: Target, salt: str) -> tuple[str, Fields]:
 
 @dataclass(frozen=True)
 class Grant:
-    """The container follows the policy for as long as that asks for `spec`, which is None once it is revoked.
+    """What one container was last allowed.
 
-    Otherwise it is also held to `reach` and `allowlist`, from the moment that the policy is in force.
+    While the policy still asks for `spec`, the container simply follows the policy. Once it asks for something else,
+    the container is also limited to `reach` and `allowlist`. A revoked container's `spec` is None.
     """
 
     container: ContainerId | None
@@ -47,7 +48,7 @@ class Grant:
 
 
 class Grants:
-    """By the name of the container's socket folder. They lie beside the claim, and so go wherever it does."""
+    """Grants are named after the container's socket folder. They lie beside the claim, and move with it."""
 
     def __init__(self, state_folder: str, instance_id: str) -> None:
         self._slots = Slots(state_folder, instance_id)

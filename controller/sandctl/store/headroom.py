@@ -16,14 +16,21 @@ _FREE_PAGES, _PAGE_BYTES = 16, 4096
 
 
 def leave_log_if_full(path: str) -> None:
-    """Before the file is opened: with a log, even reading it needs room. It fails where the log is in use."""
+    """On a full disk, turns the write-ahead log off before the file is opened, since with a log even reading needs
+    room.
+
+    It has no effect while another connection uses the log.
+    """
     if is_full(path):
         with suppress(sqlite3.OperationalError), closing(sqlite3.connect(path, timeout=0)) as connection:
             connection.executescript("PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = MEMORY")
 
 
 def lengthen_log(path: str) -> None:
-    """SQLite ignores what lies past the last entry. A Mac has no such call, and writes nothing in place anyway."""
+    """Reserves room in the log, which is safe since SQLite ignores what lies past the last entry.
+
+    A Mac lacks this call, and its file system would not reuse that room anyway.
+    """
     with suppress(OSError):
         if hasattr(os, "posix_fallocate") and os.path.getsize(log := f"{path}-wal") < _LOG_BYTES:
             with open(log, "r+b") as file:
@@ -46,6 +53,6 @@ def prepare_to_write(connection: sqlite3.Connection, path: str) -> None:
 
 
 def rewind_log(connection: sqlite3.Connection) -> None:
-    """So that the next write reuses its room. Raises BlockingIOError where another process is in the way."""
+    """Lets the next write reuse the log's room. Raises BlockingIOError if another process is in the way."""
     if connection.execute("PRAGMA wal_checkpoint(RESTART)").fetchone()[0]:
         raise BlockingIOError

@@ -11,7 +11,7 @@ from sandctl_policy.identity import SandboxKey
 
 @dataclass(frozen=True)
 class Health:
-    """`failures` are those in a row. `replaced` counts the unhealthy containers that came just before this one."""
+    """`failures` counts failed checks in a row. `replaced` counts the unhealthy containers just before this one."""
 
     container: str
     check: str

@@ -53,7 +53,7 @@ def require_original(folder: str, instance_id: str) -> None:
 
 
 def original_of(folder: str, instance_id: str) -> str | None:
-    """The other folder that this one is a copy of, where that still exists, or may."""
+    """The folder that this one is a copy of, if that still exists or can't be checked."""
     home = Home.read(folder)
     has_moved = not same_file(home.path, folder)
     if has_moved and _is_out_of_sight(home.path):
@@ -69,7 +69,7 @@ def original_of(folder: str, instance_id: str) -> str | None:
 
 
 def in_use_at(places: list[str], instance_id: str) -> Iterator[str]:
-    """Those that are state folders of the instance, and lie where they were last used."""
+    """The places that hold a state folder of this instance which has not been moved since its last use."""
     for place in dict.fromkeys(places):
         with suppress(StateError, OSError):
             instance = Instance.read(place)
@@ -86,7 +86,10 @@ def _is_out_of_sight(folder: str) -> bool:
 
 
 def _standing(folder: str, instance_id: str) -> tuple[int, bool, int]:
-    """The one that was moved last wins; then one whose storage is where its policy says; then the older."""
+    """Ranks folders that share an id.
+
+    The one moved last wins, then one whose storage is where its policy says, then the older.
+    """
     applied = AppliedPolicy(folder, Locks(folder)).find()
     roots = applied.roots if applied else set()
     keeps_to_itself = all(os.path.dirname(part) in roots for part in Claims(folder, instance_id).parts())

@@ -1,4 +1,4 @@
-"""The kernel that last ran a cell in each of a sandbox's contexts, so that any process can tell when it is another."""
+"""The kernel that last ran a cell in each of a sandbox's contexts, so that any process can notice a restart."""
 
 import os
 from contextlib import suppress
@@ -16,12 +16,15 @@ class Kernels:
         return self._slots.path(key, "kernels", context)
 
     def is_another(self, key: SandboxKey, context: str, kernel_id: bytes) -> bool:
-        """Than the last. The first is not."""
+        """Records the kernel, and returns whether it differs from the context's last one.
+
+        For the first, that is False.
+        """
         path, last = self._path(key, context), None
         with suppress(FileNotFoundError), open(path, "rb") as file:
             last = file.read()
         if last != kernel_id:
-            with suppress(FileNotFoundError, DiskFull):  # it has just been purged, or the cell matters more
+            with suppress(FileNotFoundError, DiskFull):  # a purge or a full disk must not fail the cell
                 with suppress(FileExistsError), needing_room(path):
                     os.mkdir(os.path.dirname(path), 0o700)
                 write_bytes(path, kernel_id, durable=False)

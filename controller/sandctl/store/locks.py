@@ -27,7 +27,7 @@ class Lock:
         self._path = path
         self._descriptor: int | None = None
         self.stamp = (0, 0)
-        """As of `acquire`. It differs once the file has been touched or deleted."""
+        """The file's inode and time at `acquire`. They change once the file has been touched or deleted."""
 
     def acquire(self, *, shared: bool = False, wait: bool = True) -> bool:
         mode = (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB)

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class SnapshotNote:
-    """`expendable` are those that `keep` counts. `looked_at` is when one was last taken, skipped or tried."""
+    """`expendable` is how many count toward `keep`. `looked_at` is when a snapshot was last taken, skipped or tried."""
 
     count: int = 0
     expendable: int = 0
@@ -33,7 +33,7 @@ class DiskNote:
     strikes: int = 0
     """How often work has been ended since it was last within its limit."""
     least: int | None = None
-    """While it is over: the least that it has held since it went over, or since work was last ended."""
+    """While it is over its limit, the least that it has held since it went over or since work was last ended."""
 
 
 NO_SNAPSHOTS = SnapshotNote()
@@ -60,7 +60,7 @@ class Notes:
         return self._read(key, "disk.json", DiskNote)
 
     def write(self, key: SandboxKey, note: SnapshotNote | DiskNote) -> None:
-        """Not where the sandbox has been purged, or the disk is full."""
+        """Does nothing if the sandbox has been purged, or the disk is full."""
         name = "disk.json" if isinstance(note, DiskNote) else "snapshots.json"
         with suppress(FileNotFoundError, DiskFull):
             write_json(self._slots.path(key, name), {"note": asdict(note)}, durable=False)

@@ -1,6 +1,6 @@
 """What the engine can't tell: who asked for a sandbox, when it was last used, and what has failed.
 
-None of it is an authority. With the ledger lost, every container is adopted as it stands.
+sandctl can do without it. With the ledger lost, every container is adopted as it stands.
 """
 
 import json
@@ -39,7 +39,7 @@ class Record:
     settings: Fields | None = None
     failure: Failure | None = None
     container: ContainerId | None = None
-    """The one that last became current, which a tool call holds."""
+    """The container that last became current. A tool call takes its lease on this one."""
 
     @property
     def idle_since(self) -> float | None:
@@ -177,7 +177,7 @@ class Records:
         return Retirement(rows[0][0], bool(rows[0][1]), rows[0][2]) if rows else None
 
     def standing(self, key: SandboxKey, container_id: ContainerId) -> tuple[bool, bool]:
-        """Whether the container is retired, and whether the sandbox is held. One query: every call asks."""
+        """Whether the container is retired, and whether the sandbox is held. It is one query, since every call asks."""
         retired, held = self._run(
             "SELECT EXISTS (SELECT 1 FROM retirements WHERE container_id = ?), "
             "NOT EXISTS (SELECT 1 FROM sandboxes WHERE key = ? AND hold IS NULL)",
@@ -197,7 +197,7 @@ class Records:
         )
 
     def drop_retirements(self, existing: set[ContainerId], before: float) -> None:
-        """They outlive their containers for a while, so that work that was cut off can say why."""
+        """Retirements are kept for a while after their containers, so that work that was cut off can be told why."""
         for (container_id,) in self._run("SELECT container_id FROM retirements WHERE noted_at < ?", [before]):
             if container_id not in existing:
                 self._run("DELETE FROM retirements WHERE container_id = ?", [container_id])

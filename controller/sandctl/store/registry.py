@@ -82,7 +82,10 @@ class Registry:
                 known.instances |= {policy_path: state_folder} if policy_path else {}
 
     def note_mounts(self, writable: set[str], private: set[str], files: Mapping[str, bytes | None]) -> None:
-        """Called before the mount is made. Of `files`, those that it newly exposes count as approved."""
+        """Call this before mounting.
+
+        Any of `files` that the mount exposes for the first time is approved as it is now.
+        """
         known = self.read()
         if writable <= set(known.writable) and private <= set(known.private):
             return

@@ -29,19 +29,19 @@ class Revision:
 
 @dataclass(frozen=True)
 class Rollout:
-    """Of one template, which `revision` brought. It is `proven` once it has served past any canaries."""
+    """The rollout of one template, which `revision` brought in. It is `proven` once it has served beyond any canaries."""
 
     revision: int
     stage: Stage
     proven: bool = False
     wanted: bool = True
     canaries: Mapping[str, float | None] = field(default_factory=dict)
-    """Each with the time since when it has had the change. Once halted, the one sandbox that goes on trying."""
+    """Each canary, with the time at which it got the change. After a halt, this is the one sandbox that keeps trying."""
     reason: str = ""
     went_bad: bool = False
-    """It halted because a canary that served became unhealthy, so no further try could clear it."""
+    """Whether it halted because a serving canary became unhealthy. Trying again can't clear such a halt."""
     forgiven: Mapping[str, int] = field(default_factory=dict)
-    """Sandboxes' counts of failures when it was last resumed."""
+    """Each sandbox's count of failures when the rollout was last resumed. Only later failures count."""
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ class Scopes:
         return os.path.join(self._folder, file_name(self._instance_id, key))
 
     def of(self, key: SandboxKey) -> Grant | None:
-        """One that is damaged grants nothing, and the scope's next turn writes it again."""
+        """A damaged record grants nothing, and the scope's next turn writes it again."""
         with suppress(StateError, KeyError, TypeError):
             if stored := read_json(self._path(key)):
                 fields = stored["grant"]
@@ -27,7 +27,7 @@ class Scopes:
         return None
 
     def give(self, key: SandboxKey, grant: Grant) -> bool:
-        """Whether it differs from the last."""
+        """Stores the grant. Returns whether it differs from the last."""
         if differs := self.of(key) != grant:
             private_folder(self._folder)
             write_json(self._path(key), {"key": key, "grant": asdict(grant)})

@@ -68,16 +68,16 @@ class State:
         return file_name(self.instance.id, key)
 
     def storage_id(self, key: SandboxKey) -> StorageId:
-        """Of the storage that the key has, or would be given. It names the key's containers too."""
+        """The id of the storage that the key has, or would be given. It names the key's containers too."""
         claim = self.claims.find(key)
         return claim.storage.id if claim else StorageId(self.file_name(key))
 
     def key_of(self, labelled: SandboxKey) -> SandboxKey:
-        """Whose a container is. A label can't change, so a claim outranks it."""
+        """The key that a container belongs to. A spare keeps its label once it is given out, so the claim decides."""
         return (labelled.is_spare and self.claims.taker(labelled)) or labelled
 
     def put_in_force(self, policy: Policy) -> bool:
-        """Whether it differed from the one in force."""
+        """Returns whether the policy differed from the one in force."""
         if changed := self.applied.apply(policy):
             self.events.add(
                 time.time(),

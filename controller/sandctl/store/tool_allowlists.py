@@ -1,4 +1,4 @@
-"""The tools that a program has narrowed a sandbox to. Files, since a lost ledger must grant nothing."""
+"""The tools that a program has narrowed a sandbox to. They are in files, so that losing the ledger widens nothing."""
 
 import os
 import weakref
@@ -31,7 +31,7 @@ class ToolAllowlists:
         return None if stored is None else list(stored["tools"])
 
     def set(self, key: SandboxKey, tools: list[str]) -> bool:
-        """Whether that changed it."""
+        """Returns whether the list changed."""
         if remembered := self._remembered.get(key):
             remembered.tools = tools
         if is_new := self.of(key) != tools:
@@ -40,7 +40,7 @@ class ToolAllowlists:
         return is_new
 
     def remember(self, key: SandboxKey) -> Remembered:
-        """For as long as the caller keeps what this returns."""
+        """Keeps the sandbox's list in memory for as long as the caller keeps the result."""
         remembered = self._remembered.setdefault(key, Remembered())
         self.remembered(key)
         return remembered
@@ -54,7 +54,7 @@ class ToolAllowlists:
         return remembered.tools
 
     def restore(self, key: SandboxKey, tools: Sequence[str] | None) -> None:
-        """Any list that it has been given since stays."""
+        """Puts a list back, unless the sandbox has been given another since."""
         if tools is not None and self.of(key) is None:
             private_folder(self._folder)
             with suppress(FileExistsError):

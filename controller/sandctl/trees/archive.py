@@ -128,7 +128,7 @@ def finish(packed: list[Packed], now: float) -> bytes:
 
 class _Member(tarfile.TarInfo):
     def _proc_member(self, archive: tarfile.TarFile) -> Any:
-        """`tarfile` would hold an extended header in memory, whatever size it claims."""
+        """Refuses a huge extended header, which `tarfile` would otherwise read into memory."""
         if self.size < 0 or (self.size > CHUNK and self.type not in (*tarfile.REGULAR_TYPES,)):
             raise Refusal("it has an oversized header")
         return cast(Any, super())._proc_member(archive)
@@ -158,7 +158,7 @@ class Unpacked:
                 for member in iter(archive.next, None):
                     self._take(archive, member, progress)
                     progress.tick(1)
-                    # Both would otherwise grow with the archive.
+                    # `tarfile` keeps every member and header, so its memory would grow with the archive.
                     cast(Any, archive).members.clear()
                     cast(Any, archive).pax_headers.clear()
         except _UNREADABLE as error:

@@ -11,7 +11,7 @@ def _essence(entry: Entry | None) -> object:
 
 
 def differing(old: Listing, new: Listing, rules: Rules) -> Iterator[Pair]:
-    """In content, kind or mode. A time alone is no difference."""
+    """The entries that differ in content, kind or mode. A change of time alone does not count."""
     for pair in comparable(old, new, rules):
         one, other = (None if side and side.kind == EXCLUDED else side for side in pair)
         entry = one or other
@@ -20,7 +20,7 @@ def differing(old: Listing, new: Listing, rules: Rules) -> Iterator[Pair]:
 
 
 def to_report(pairs: Iterator[Pair]) -> Iterator[tuple[str, Entry | None, Entry | None]]:
-    """A folder that came or went is told by what it held, and by itself only where it was empty."""
+    """A folder that was added or removed is reported through its files, and by its own name only if it was empty."""
     waiting: tuple[str, Entry | None, Entry | None] | None = None
     for old, new in pairs:
         entry = old or new

@@ -36,11 +36,11 @@ _LONGEST_STAMP = 64
 class Listing:
     pages: list[bytes]
     size: int
-    """Of all its files."""
+    """The total size of its files."""
 
     @classmethod
     def of(cls, entries: Iterable[Entry]) -> "Listing":
-        """A page ends at a path that its digest picks, so that a new file changes one page, not all after it."""
+        """Each path's checksum decides whether a page ends there, so a new file changes one page, not all after it."""
         pages, page, size = [], [], 0
         for entry in entries:
             page.append(entry)
@@ -63,7 +63,10 @@ def _compressed(value: object) -> bytes:
 
 
 def packed(entries: list[Entry]) -> bytes:
-    """A header, then the entries without their contents, and then those. The last two are each compressed JSON."""
+    """One page: a header, the entries without their content digests, and those digests.
+
+    The last two are compressed JSON.
+    """
     rows = _compressed([entry[:-1] for entry in entries])
     is_stamped = all(entry.stamp for entry in entries if entry.kind == FILE)
     return _PAGE.pack(is_stamped, len(rows)) + rows + _compressed([entry.content for entry in entries])
@@ -76,7 +79,7 @@ def unpacked(page: bytes) -> list[Entry]:
 
 
 def stamp_of(page: bytes) -> bytes | None:
-    """Two pages with the same one hold the same files. None where that can't be told without reading them."""
+    """Two pages with the same stamp hold the same files. None if the files must be read to tell."""
     is_stamped, size = _PAGE.unpack_from(page)
     return hashlib.sha256(page[: _PAGE.size + size]).digest() if is_stamped else None
 
@@ -87,7 +90,7 @@ def order_of(path: str) -> bytes:
 
 
 def paired(left: Iterable[Entry], right: Iterable[Entry]) -> Iterator[Pair]:
-    """Each path that either has, in order."""
+    """Pairs the entries of two listings by path, in order. A side that lacks the path has None."""
     lefts, rights = iter(left), iter(right)
     one, other = next(lefts, None), next(rights, None)
     while one or other:
@@ -129,7 +132,7 @@ def comparable(left: Iterable[Entry], right: Iterable[Entry], rules: Rules) -> I
 
 
 def checked(rows: Iterable[Any], roots: Collection[str]) -> Iterator[Entry]:
-    """Entries from a source that is not trusted. They must be in order, and each directly in a folder among them."""
+    """Checks entries from an untrusted source. They must be in order, and each one's folder must be listed too."""
     folders: list[str] = []
     last = b""
     for count, row in enumerate(rows):
@@ -167,7 +170,7 @@ def _is_sound(entry: Entry) -> bool:
 
 
 def _is_name(text: str) -> bool:
-    """Each name on a disk has one spelling here, or two entries could stand for one file."""
+    """Allows only one spelling of each name, or two entries could stand for one file."""
     try:
         spelled = text.encode(errors="surrogateescape").decode(errors="surrogateescape")
     except UnicodeError:

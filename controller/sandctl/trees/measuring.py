@@ -19,7 +19,7 @@ _PATIENCE = 60.0
 
 
 def measure_here(roots: Roots) -> int:
-    """Raises Refusal where it is too deep to count."""
+    """Raises Refusal if the tree is too deep to count."""
     blocks, entries, counted, waiting = 0, 0, set[int](), list(roots)
     with closing(Cursor(roots, READ)) as cursor:
         while waiting:
@@ -41,7 +41,7 @@ def measure_here(roots: Roots) -> int:
 
 
 def measure_inside(engine: Engine, container_id: ContainerId, folders: Sequence[str]) -> int:
-    """It needs only what any image has."""
+    """Counts in the container with `du` and `find`, so the image needs no Python."""
     said = capture(engine, container_id, ["/bin/sh", "-c", _COUNT, "sh", *folders], _PATIENCE, cwd="/").output
     sums = {"k": 0, "n": 0}
     for unit, _, number in (line.partition(" ") for line in said.splitlines()):

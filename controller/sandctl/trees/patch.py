@@ -92,7 +92,7 @@ def _literal(data: bytes) -> bytes:
 
 
 class _Lines(difflib.SequenceMatcher[bytes]):
-    """It compares only what lies between the start and the end that both sides share."""
+    """Skips the lines that both sides share at the start and at the end, and compares the rest."""
 
     def __init__(self, old: list[bytes], new: list[bytes]) -> None:
         super().__init__(None, [], [])

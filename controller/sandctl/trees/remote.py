@@ -1,4 +1,4 @@
-"""Files that only a container can reach. All that comes from it is checked, since the sandbox can act as the program."""
+"""Files that only a container can reach. Every answer is checked, since the sandbox could forge it."""
 
 import json
 import select
@@ -104,7 +104,7 @@ class ContainerTree:
         )
 
     def _send(self, data: bytes) -> bool:
-        """False where it has stopped listening. Its answer then says why."""
+        """Returns False if the program has stopped listening. Its answer then says why."""
         left = memoryview(data)
         while left and not (self._has_ended or self._received):
             if self._wait(to_write=True):
@@ -116,7 +116,7 @@ class ContainerTree:
         return not left
 
     def _wait(self, *, to_write: bool) -> bool:
-        """Until something is read, or it can be written to, which gives True."""
+        """Waits until something has been read (False), or until the socket can be written to (True)."""
         waiting, give_up_at = select.poll(), time.monotonic() + _SILENCE
         waiting.register(self._socket, select.POLLIN | select.POLLOUT * to_write)
         while time.monotonic() < give_up_at:

@@ -12,7 +12,7 @@ from sandctl_policy.paths import within
 
 Chunks = Callable[[Entry], Iterator[bytes]]
 Change = tuple[Step, Entry | None]
-"""A step, and the file or link that it does away with."""
+"""A step, and the file or link that it replaces or removes."""
 
 
 @dataclass
@@ -29,7 +29,7 @@ class _Open:
 
 @dataclass(frozen=True)
 class Restoration:
-    """With no `paths`, all of it. Only under `owned` do files get the owners that they had."""
+    """Restores `paths`, or everything if there are none. Files get their former owners back only under `owned`."""
 
     now: Listing
     wanted: Listing
@@ -39,7 +39,8 @@ class Restoration:
 
     def changes(self) -> Iterator[Change]:
         folders: list[_Open] = []
-        first_names: dict[str, bool] = {}  # of files that have several, and whether each is written anew
+        # The first name of each hard-linked file, and whether that file is written anew.
+        first_names: dict[str, bool] = {}
         for now, wanted in comparable(self.now, self.wanted, self.rules):
             entry = now or wanted
             assert entry is not None
@@ -80,7 +81,7 @@ class Restoration:
         self, folders: list[_Open], now: Entry | None, wanted: Entry, first_names: dict[str, bool]
     ) -> Iterator[Change]:
         first = wanted.first_name
-        if first and first not in first_names:  # that one is excluded, or was not asked for
+        if first and first not in first_names:  # its first name is excluded, or was not asked for
             wanted, first = wanted._replace(target=""), None
         is_written = now is None or _essence(now) != _essence(wanted) or bool(first and first_names[first])
         if wanted.kind == FILE and wanted.target == wanted.path:

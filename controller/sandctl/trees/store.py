@@ -60,14 +60,14 @@ def digests_in(joined: str) -> list[str]:
 
 
 def footprint(entries: Iterable[Entry]) -> int:
-    """About what they take up on a disk: a file with several names counts once, and a hole not at all."""
+    """Roughly the room that the entries take on a disk. A hard-linked file counts once, and holes do not count."""
     hole = digest_of(bytes(CHUNK))
     files = (entry for entry in entries if not entry.first_name)
     return sum(entry.size - CHUNK * digests_in(entry.content).count(hole) for entry in files)
 
 
 def spare_room(folder: str) -> int:
-    """What may be written to its disk. The rest is left for the host."""
+    """How many bytes may be written to the folder's disk. A reserve is left for the host."""
     disk = shutil.disk_usage(folder)
     return disk.free - min(_RESERVE, int(disk.total * _RESERVED_SHARE))
 
@@ -125,7 +125,7 @@ class Store:
         return bool(self._run("SELECT 1 FROM objects WHERE digest = ?", [bytes.fromhex(digest)]).fetchone())
 
     def put(self, data: bytes) -> str:
-        """A copy that has been damaged is mended."""
+        """Stores a chunk and returns its digest. A stored copy that is damaged is replaced."""
         if self._stored(digest := digest_of(data)) != data:
             self._take_room(len(data := self._compress(data)) + _ROW_COST)
             self._run("INSERT OR REPLACE INTO objects VALUES (?, ?)", [bytes.fromhex(digest), data])
@@ -142,7 +142,10 @@ class Store:
     def add(
         self, listing: Listing, now: float, name: str | None = None, project: str | None = None
     ) -> Snapshot:
-        """`project` is the agent's own folder, where that was the workspace. Any other of that name loses it."""
+        """`project` is the agent's own folder, if that was the workspace.
+
+        An older snapshot with this name loses the name.
+        """
         pages = self.put("".join(map(self.put, listing.pages)).encode())
         made = Snapshot(secrets.token_hex(6), name, now, listing.size)
         self._run("UPDATE snapshots SET name = NULL WHERE name = ?", [name])
@@ -158,11 +161,11 @@ class Store:
         return [Snapshot(*row) for row in rows]
 
     def expendable(self) -> list[Snapshot]:
-        """Those that `keep` counts."""
+        """The snapshots that count toward `snapshots.keep`, and may be removed for it."""
         return self.snapshots("name IS NULL AND NOT held")
 
     def hold(self, snapshots: Collection[Snapshot]) -> None:
-        """Against `keep`, until `let_go`, so that a restore that is cut short can be run again, or undone."""
+        """Protects snapshots from `keep` until `let_go`, so that an interrupted restore can be run again or undone."""
         self._connection.executemany(
             "UPDATE snapshots SET held = 1 WHERE id = ?", [[s.id] for s in snapshots]
         )
@@ -183,7 +186,7 @@ class Store:
         return os.fsdecode(project) if project else None
 
     def _pages_of(self, snapshot: Snapshot) -> list[str]:
-        """The list of them, and then each."""
+        """The digest of the snapshot's list of pages, followed by the digest of each page."""
         top = self._run("SELECT pages FROM snapshots WHERE id = ?", [snapshot.id]).fetchone()[0]
         try:
             return [top, *digests_in(self.get(top).decode())]
@@ -196,9 +199,8 @@ class Store:
     def remove(self, snapshots: Collection[Snapshot]) -> None:
         with self.changing():
             self._connection.executemany("DELETE FROM snapshots WHERE id = ?", [[s.id] for s in snapshots])
-            with suppress(
-                Damaged
-            ):  # what a damaged one needs can't be told, so all stays until it has gone too
+            # Nobody can tell which objects a damaged snapshot needs, so all stay until it is removed too.
+            with suppress(Damaged):
                 needed = self._needed()
                 self._connection.create_function("is_needed", 1, needed.__contains__)
                 self._run("DELETE FROM objects WHERE NOT is_needed(digest)")
@@ -238,7 +240,7 @@ def _translated(path: str) -> Iterator[None]:
 
 @contextmanager
 def open_store(path: str, most: int | None, *, to_add: bool = True) -> Iterator[Store]:
-    """For the holder of its lock. Unless it is opened `to_add`, a missing file is not made."""
+    """The caller holds the storage's lock. A missing file is created only with `to_add`."""
     if to_add:
         os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
     is_there = to_add or (os.path.exists(path) and os.path.getsize(path) > 0)
@@ -255,7 +257,7 @@ def open_store(path: str, most: int | None, *, to_add: bool = True) -> Iterator[
 
 @contextmanager
 def scratch_store(folder: str) -> Iterator[tuple[Store, sqlite3.Connection]]:
-    """For what is on its way elsewhere. It has no name on the disk, so a kill leaves nothing."""
+    """A temporary store, for files on their way elsewhere. Its file is unlinked at once, so a kill leaves nothing."""
     descriptor, path = tempfile.mkstemp(dir=private_folder(folder), prefix=".new-")
     os.close(descriptor)
     with _translated(path), closing(sqlite3.connect(path, isolation_level=None)) as opened:

@@ -9,11 +9,11 @@ from sandctl.trees.progress import Progress
 from sandctl.trees.tree import Tree
 
 BATCH = 1000
-"""Files that are asked for at once, since a container may be far away."""
+"""How many files are asked for at once, since each round trip to a container may be slow."""
 
 
 def scanned(tree: Tree, rules: Rules, progress: Progress) -> Listing:
-    """With no contents. It comes first, so that a tree that is past a limit is refused before any file is read."""
+    """Lists the tree without reading any file, so that one that is past a limit is refused early."""
 
     def counted() -> Iterator[Entry]:
         for entry in tree.scan(rules):

@@ -15,7 +15,10 @@ NO_RULES = Rules({}, [])
 
 
 class Tree(Protocol):
-    """As the functions of the same names in `inside`. Each raises Refusal, and must be read to its end."""
+    """Each method is like the function of that name in `inside`.
+
+    It may raise Refusal, and its results must be read to the end.
+    """
 
     def scan(self, rules: Rules) -> Iterator[Entry]: ...
 

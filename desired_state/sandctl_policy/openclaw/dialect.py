@@ -37,7 +37,10 @@ def is_served(root: Node) -> bool:
 
 
 def state_folder(path: str | None, environ: Mapping[str, str]) -> str:
-    """OpenClaw's. By the file's place where that can be, so that a shell without the gateway's variables agrees."""
+    """OpenClaw's state folder.
+
+    The file's own place decides where it can, so that a shell without the gateway's variables finds the same folder.
+    """
     if named := environ.get("OPENCLAW_STATE_DIR", "").strip():
         return absolute(named, os.getcwd())
     folder = os.path.dirname(path or "")
@@ -59,7 +62,7 @@ def with_defaults(root: Node, path: str | None, environ: Mapping[str, str]) -> N
 
 
 def _beneath(written: Node, defaults: Node) -> Node:
-    """Unlike `merge`, it keeps the places of what is written."""
+    """Fills in defaults. Unlike `merge`, it keeps the source lines of what is written."""
     if not isinstance(defaults.value, dict):
         return written
     filled = {
@@ -70,7 +73,7 @@ def _beneath(written: Node, defaults: Node) -> Node:
 
 
 def usual_workspace(root: Node, agent: str, *, is_default: bool) -> Node:
-    """Of an agent that names none."""
+    """The workspace that OpenClaw gives an agent that names none."""
     if shared := root.get("agents", "defaults", "workspace"):
         return shared if is_default else Node(os.path.join(shared.value, agent), shared.source)
     if is_default:

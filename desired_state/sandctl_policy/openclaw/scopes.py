@@ -32,7 +32,10 @@ class Grant:
 
 
 def agent_for(policy: Policy, keys: tuple[str, ...], agent_workspace: str) -> str:
-    """OpenClaw does not tell a backend. Its keys do, but for a session such as `global`."""
+    """The agent that a scope is for, which OpenClaw does not tell a backend.
+
+    Its keys usually name the agent. For a session such as `global` they don't, so the workspace decides.
+    """
     for key in keys:
         if named := re.match(r"agent:([^:]+):", key):
             return agent_id(named[1])
@@ -41,7 +44,7 @@ def agent_for(policy: Policy, keys: tuple[str, ...], agent_workspace: str) -> st
 
 
 def scope_key(scope: str, grant: Grant) -> Key:
-    """From OpenClaw's key for it."""
+    """sandctl's key for a scope, made from OpenClaw's key for it."""
     if scope == "shared":
         return shared_scope(grant.access, grant.agent_workspace)
     prefix = f"agent:{grant.agent}:"
@@ -93,7 +96,7 @@ def _guards(grant: Grant, workdir: str) -> dict[tuple[str, str], str]:
 
 
 def scope_spec(spec: ContainerSpec, settings: Settings, grant: Grant | None) -> ContainerSpec:
-    """From the agent's own. With no `grant` it is a spare's, which is what a new scope's would be."""
+    """A scope's spec, made from its agent's. With no `grant`, it is the spec of a spare that a new scope could take."""
     # A login shell, as with OpenClaw's own backend.
     spec = replace(spec, setup=spec.setup and f"exec /bin/sh -lc {shlex.quote(spec.setup)}")
     root = settings["workspaceRoot"]

@@ -24,7 +24,7 @@ def find_policy(named: str | None, environ: Mapping[str, str]) -> str | None:
 
 
 def openclaws_file(environ: Mapping[str, str]) -> str:
-    """The one that OpenClaw reads, or would."""
+    """The config file that OpenClaw reads, or would read if it existed."""
     if named := environ.get("OPENCLAW_CONFIG_PATH"):
         return absolute(named, os.getcwd())
     paths = [absolute(path, os.getcwd()) for path in _peer_files(environ)]

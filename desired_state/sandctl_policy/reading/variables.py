@@ -37,7 +37,7 @@ class Variables:
 
     @cached_property
     def _dotenv(self) -> Mapping[str, str | None]:
-        # Read only on need: a project's own .env is then none of sandctl's business.
+        # It is read only when a variable is looked up, so a project's own .env is otherwise left alone.
         return _entries(self._files.text(self._dotenv_path, Source()) if self._dotenv_path else None)
 
     def get(self, name: str) -> str | None:
@@ -52,11 +52,11 @@ class Variables:
         return value
 
     def files_holding(self, name: str) -> Iterator[str]:
-        """Those that give it its present value, or would if the process did not."""
+        """The files that hold the variable's present value, even if the process's environment supplied it."""
         if (value := self.used.get(name)) is None:
             return
         with suppress(PolicyError):
-            # Through other `Files`, so that a project's own .env does not become part of the policy.
+            # A separate `Files` reads it, so that a project's own .env does not become part of the policy.
             if self._dotenv_path and _entries(Files().text(self._dotenv_path, Source())).get(name) == value:
                 yield self._dotenv_path
         if self._block.get(name) == value and (file := self._block_nodes[name].source.file):

@@ -31,7 +31,7 @@ class _Built(NamedTuple):
 
 
 def parse_yaml(text: str, path: str, budget: Budget, depth: int, faults: list[Fault]) -> Node | None:
-    """None for a file that holds no document. What leaves the rest readable is added to `faults`."""
+    """None for a file that holds no document. A fault that leaves the rest readable is added to `faults`, not raised."""
     try:
         events = yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
         return _Builder(events, path, budget, faults).run(depth)
@@ -85,7 +85,7 @@ class _Builder:
         if isinstance(event, yaml.AliasEvent):
             return self._alias(event.anchor or "", source, depth)
         if event.tag not in _KNOWN_TAGS:
-            # Neither a tag nor an alias is quoted: it may be a password that starts with ! or *.
+            # The message never shows a tag or an alias, since it may be a password that starts with ! or *.
             raise PolicyError.at(
                 source, "this YAML tag is not supported; remove it, or quote a value that starts with !"
             )

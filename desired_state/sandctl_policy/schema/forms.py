@@ -182,7 +182,7 @@ def _recipient(value: str) -> str:
     entry = Entry.parse(value)
     if entry.network or (entry.host.startswith("*") and entry.host.count(".") < 2):
         raise ValueError(
-            "expected a host such as api.example.org or *.example.org, since strangers own the rest"
+            "expected a host such as api.example.org or *.example.org, since a wider entry covers strangers' hosts"
         )
     return str(entry)
 
@@ -271,7 +271,7 @@ def _seccomp(value: str, base: str) -> str:
 
 _FORMS: dict[str, Callable[[Any], Any]] = {
     "address": _address,
-    # None can start with a dash, and apt would take a final one for an order to remove it.
+    # No package's name may start with a dash. Nor may this end in one, which apt takes as an order to remove it.
     "apt": _matching(
         r"[a-z0-9][a-z0-9+.-]*[a-z0-9+](:[a-z0-9]+)?(=[0-9][\w.+:~-]*\w)?", "a Debian package, such as ffmpeg"
     ),

@@ -18,7 +18,7 @@ from sandctl_policy.identity import SandboxKey
 
 
 def measure(context: Context, key: SandboxKey, container_id: ContainerId | None) -> int | None:
-    """None where that takes a running container, and there is none, or it can't tell."""
+    """The bytes in use. None if they can't be counted, as when that needs a running container and there is none."""
     state, layout = context.state, Layout.of(context.state, key)
     if (claim := state.claims.find(key)) is None:
         return 0
@@ -49,7 +49,7 @@ def measure_and_note(context: Context, key: SandboxKey, container_id: ContainerI
 
 
 def folder_to_watch(context: Context, key: SandboxKey) -> str | None:
-    """One on the same disk as its storage, where that is this machine's."""
+    """A folder on the same disk as the sandbox's storage, if that is on this machine."""
     claim = context.state.claims.find(key)
     return claim.storage.path if claim and os.path.isdir(claim.storage.path) else None
 
@@ -62,11 +62,11 @@ def room_left(folder: str) -> tuple[int, int] | None:
 
 
 def taken_between(before: tuple[int, int] | None, after: tuple[int, int] | None) -> int:
-    """No sandbox on that disk can have grown by more, unless something else was deleted meanwhile."""
+    """The room that the disk lost between two readings. No sandbox grew by more, unless something was deleted."""
     return sum(max(then - now, 0) for then, now in zip(before, after, strict=True)) if before and after else 0
 
 
 def end_writers(context: Context, container_id: ContainerId, *, everything: bool) -> None:
     argv, env = writers_ender(everything=everything)
-    with suppress(EngineError):  # it goes on growing, and so comes to be replaced
+    with suppress(EngineError):  # if its files keep growing, the container is replaced later
         capture(context.engine, container_id, argv, PATIENCE, env=env, cwd="/")

@@ -30,7 +30,7 @@ SEED = "seed"
 
 @dataclass(frozen=True)
 class Copy:
-    """Files on their way to a sandbox, and what goes with them. `seed` is the snapshot of that name."""
+    """Files on their way to a sandbox, and what goes with them. `seed` is the source's snapshot named `seed`."""
 
     listing: Listing
     store: Store
@@ -40,7 +40,10 @@ class Copy:
 
 
 def _require_fit(layout: Layout, listing: Listing, *, is_read: bool = True) -> None:
-    """Until they are read, any of their size may be holes."""
+    """Refuses files that the sandbox can't take.
+
+    Files that are not read yet get an allowance, since they may be sparse.
+    """
     disk = layout.target.spec.disk
     if disk and listing.size > disk and (size := footprint(listing) - MOST_HOLES * (not is_read)) > disk:
         raise Refusal(
@@ -68,7 +71,7 @@ def _pour(files: Files, copy: Copy, progress: Progress) -> None:
 def seed(
     context: Context, claim: Claim, blueprint: Blueprint, container: Container, check: Callable[[], None]
 ) -> None:
-    """For a launch, before anything has run in the container. One that is cut short is done again by the next."""
+    """Copies the seed in during a launch, before anything runs. If that is cut short, the next launch repeats it."""
     state, key, folder = context.state, claim.key, blueprint.spec.seed
     if folder:
         rules = MountRules(state.applied.current().policy, None, state.registry.read().private)
@@ -99,7 +102,7 @@ def require_fillable(context: Context, key: SandboxKey) -> None:
 
 
 def _holds_files(files: Files, progress: Progress) -> bool:
-    """Folders alone are what any start leaves."""
+    """Empty folders do not count, since every start leaves some."""
     found = () if files.claim.awaits else scanned(files.tree, files.layout.whole, progress)
     return any(entry.kind in (FILE, LINK) for entry in found)
 
@@ -109,7 +112,10 @@ def _in_the_way(fix: str) -> Refusal:
 
 
 def require_room(opened: Access, listing: Listing, fix: str | None) -> None:
-    """As `fill` would, for a caller with several to fill. It changes nothing."""
+    """Refuses whatever `fill` would, and changes nothing.
+
+    A caller with several sandboxes to fill checks them all first.
+    """
     _require_fit(opened.layout, listing)
     claim = opened.context.state.claims.find(opened.key)
     if (
@@ -122,7 +128,11 @@ def require_room(opened: Access, listing: Listing, fix: str | None) -> None:
 
 
 def fill(opened: Access, copy: Copy, how: str, fix: str | None) -> None:
-    """Files that are there are refused with the `fix`. With none they are replaced, and a snapshot keeps them."""
+    """Puts the copy into the sandbox's storage.
+
+    If it has files already, this refuses with `fix` as the advice. With no `fix`, it replaces them, and a snapshot
+    keeps them.
+    """
     context, key, progress, snapshots = opened.context, opened.key, opened.progress, Snapshots(opened)
     state, target = context.state, opened.layout.target
     _require_fit(opened.layout, copy.listing)
@@ -161,7 +171,7 @@ def fill(opened: Access, copy: Copy, how: str, fix: str | None) -> None:
 def fork(
     context: Context, source: SandboxKey, key: SandboxKey, wanted: str | None, progress: Progress
 ) -> None:
-    """From that snapshot, or else from all its files as they are, with those that snapshots leave out."""
+    """Copies the `wanted` snapshot, or else all the source's present files, including those that snapshots exclude."""
     state, doing, fix = (
         context.state,
         f"fork {source} to {key}",

@@ -17,12 +17,12 @@ from sandctl_policy.snapshots import patterns_for
 from sandctl_policy.spec import HOME, SOCKETS, Mount
 from sandctl_policy.targets import Target
 
-# Background processes' output, which belongs with the records of them that sandctl has now.
+# This holds background processes' output. It is left alone, since it must match sandctl's present records of them.
 _OWN = f"{HOME}/.sandctl"
 
 
 def way_to(state: State, path: str) -> list[str]:
-    """As a root in `Roots`: no step that some sandbox could turn into a link is trusted."""
+    """The path in the form of `Roots`. It is trusted only up to the first step that a sandbox could turn into a link."""
     exposed = state.registry.read().exposed_steps(path)
     for step, rest in steps(path):
         if step in exposed:
@@ -39,7 +39,10 @@ class Layout:
 
     @classmethod
     def of(cls, state: State, key: SandboxKey) -> "Layout":
-        """A sandbox that has left the policy still has files. It is taken for a private one of the default agent's."""
+        """A sandbox that has left the policy still has files.
+
+        It gets the default agent's layout, with a private workspace.
+        """
         targets = state.applied.current().targets
         if targets.refusal(key):
             return cls(targets.of_agent(targets.policy.default_agent), None)
@@ -84,7 +87,7 @@ class Layout:
 
     @cached_property
     def whole(self) -> Rules:
-        """All that is the sandbox's own."""
+        """Rules that leave out only what is mounted over the sandbox's own files."""
         return Rules({}, self._mounts)
 
     @cached_property
@@ -93,7 +96,7 @@ class Layout:
         return Rules({name: patterns_for(name, lines, workdir) for name in self.inside}, self._mounts)
 
     def is_private(self, absolute: str) -> bool:
-        """Whether it lies in the sandbox's own storage, short of links."""
+        """Whether the path lies in the sandbox's own storage. Links are not followed."""
         with suppress(InvalidArgument):
             path = self.listed(absolute)
             return path.partition("/")[0] in self.private and not any(
@@ -102,12 +105,12 @@ class Layout:
         return False
 
     def absolute(self, path: str) -> str:
-        """From a path in a listing."""
+        """Turns a path in a listing into the path that the sandbox sees."""
         name, slash, rest = path.partition("/")
         return self.inside[name] + slash + rest
 
     def listed(self, absolute: str) -> str:
-        """The other way."""
+        """Turns a path that the sandbox sees into a path in a listing."""
         path = posixpath.normpath(absolute)
         for name, folder in sorted(self.inside.items(), key=lambda root: -len(root[1])):
             if within(path, folder):

@@ -1,4 +1,4 @@
-"""Gets at a sandbox's files: from here where this process can, else through its container, else through an errand.
+"""Gets at a sandbox's files: directly if this process can, else through its container or a short-lived one (an errand).
 
 It starts no sandbox, so it evicts none.
 """
@@ -71,7 +71,7 @@ def serving_container(context: Context, key: SandboxKey) -> Container | None:
 
 
 def _blueprint(context: Context, layout: Layout) -> Blueprint:
-    """With its image on the engine, which an errand needs."""
+    """The sandbox's blueprint. Its image is fetched or built first, since an errand needs it."""
     targets = context.state.applied.current().targets
     observed = Observer(context, probe=False).for_target(targets, layout.target)
     blueprint = Blueprint.of(layout.target, observed, targets.policy.controller["sockets"])
@@ -87,7 +87,7 @@ class Access:
     def __init__(
         self, context: Context, key: SandboxKey, progress: Progress, *, in_sync: bool = False
     ) -> None:
-        """A sync has the sandbox's own lock already, and does not wait for another's work."""
+        """With `in_sync`, the caller holds the sandbox's lock already, and gets SandboxBusy instead of waiting."""
         self.context, self.key, self.progress = context, key, progress
         self.layout = Layout.of(context.state, key)
         self.held = ExitStack()
@@ -105,7 +105,9 @@ class Access:
         self.held.callback(self._let_go, lock)
 
     def _let_go(self, lock: Lock) -> None:
-        if not self._state.claims.exists(self.key):  # or its name would outlive a purge
+        if not self._state.claims.exists(
+            self.key
+        ):  # the lock's name holds the user's id, which a purge must remove
             lock.delete()
         lock.release()
 
@@ -115,7 +117,10 @@ class Access:
             self._is_locked = True
 
     def files(self, purpose: Purpose, *, private: bool = False, through: Container | None = None) -> Files:
-        """Call it first, or not at all. With `private`, an agent's own workspace is no part of the tree."""
+        """Opens the sandbox's files. With `private`, an agent's own workspace is left out.
+
+        Call this before `lock`, since the sandbox's lock must be taken before the storage's.
+        """
         claim = self._state.claims.find(self.key)
         needs_a_hold = purpose != "read" or (claim is not None and not is_near(self.context, claim))
         container = through or (self._hold(writes=purpose != "read") if needs_a_hold else None)
@@ -127,7 +132,7 @@ class Access:
             is_here = not storage.in_volume(self.context.engine, claim) or (
                 name == WORKSPACE and self.layout.borrowed
             )
-            # Or it would pass for one in which nothing has changed.
+            # Without this check, a missing folder would look like one in which nothing has changed.
             if is_here and not private and not os.path.isdir(folder := os.path.join(*way)):
                 raise Refusal(f"its {name}, {folder}, is gone; make that folder again, and try again")
         if is_near(self.context, claim):
@@ -144,7 +149,7 @@ class Access:
         return Files(claim, self.layout, self.held.enter_context(closing(tree)))
 
     def _hold(self, *, writes: bool) -> Container | None:
-        """Keeps it running, or keeps it from starting. While it `writes`, an idle one gets no new work."""
+        """Keeps a running sandbox running, or a stopped one stopped. With `writes`, an idle one gets no new work."""
         if self._in_sync:
             return serving_container(self.context, self.key)
         while True:
@@ -188,20 +193,24 @@ class Access:
         return self.layout.inside
 
     def _clear_leftovers(self) -> None:
-        """Such as an errand whose process was killed."""
+        """Removes the sandbox's pending containers, such as an errand whose process was killed."""
         for container in containers_of(self.context, self.key):
             if container.phase == "pending":
                 self.context.engine.remove(container.id)
 
     def _errand(self, claim: Claim, names: list[str]) -> Container:
-        """As the sandbox's own user, with none of its variables, sockets or binds."""
+        """Starts a container that mounts the files.
+
+        It has the sandbox's user, but not its variables, sockets or binds.
+        """
         context, layout = self.context, self.layout
         self._clear_leftovers()
         blueprint = _blueprint(context, layout)
         own = blueprint.spec
         kept = ("user", "prefix", "limits", "disk", "runtime", "platform", "placement", "unfenced")
         spec = replace(errands.bare_spec(own.image), **{name: getattr(own, name) for name in kept})
-        # A cluster's network is kept out by a policy, which only a sandbox that asks for that can count on.
+        # On a cluster, only a sandbox that asks for no network is sure of a NetworkPolicy, so the errand gets the
+        # same setting.
         spec = spec if context.engine.mounts_folders else replace(spec, network=own.network)
         is_volume = storage.in_volume(context.engine, claim)
         sources = {name: name if is_volume else os.path.join(claim.storage.path, name) for name in names}

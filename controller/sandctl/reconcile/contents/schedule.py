@@ -14,7 +14,7 @@ from sandctl_policy.errors import SandctlError
 
 
 def keep_snapshots(context: Context, action: SnapshotAction, check: Callable[[], None]) -> bool:
-    """False where no file has changed. A failure is noted, and is not tried again before the next is due."""
+    """Returns False if no file has changed. A failure is recorded, and is not retried until the next snapshot is due."""
     key, state, expires = action.key, context.state, isinstance(action, Expire)
     doing = f"remove old snapshots of {key}" if expires else f"take a snapshot of {key}"
     try:

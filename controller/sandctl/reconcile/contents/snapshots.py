@@ -24,7 +24,7 @@ from sandctl_policy.units import format_size
 
 
 class Snapshots:
-    """Of one sandbox. Each call is for a new `Access`, unless it is given the `Files`."""
+    """One sandbox's snapshots. Each call needs a new `Access`, unless it is given the `Files`."""
 
     def __init__(self, access: Access) -> None:
         self._access = access
@@ -39,7 +39,7 @@ class Snapshots:
 
     @cached_property
     def store(self) -> Store:
-        """With no file, an empty one. What adds to it must call `open_to_add` first."""
+        """The store, which is empty if it has no file yet. To add to it, call `open_to_add` first."""
         return self._open(to_add=False)
 
     def open_to_add(self) -> Store:
@@ -71,7 +71,7 @@ class Snapshots:
             raise Refusal(f"{refusal}{fix}") from None
 
     def _read(self, files: Files, rules: Rules, earlier: Listing) -> Listing:
-        """Within the store's `changing`."""
+        """Reads the files into the store. Call it within the store's `changing`."""
         self.store.require_fit((found := self._scan(files, rules)).size)
         return with_contents(files.tree, found, earlier, self.store.put, self._progress)
 
@@ -132,7 +132,7 @@ class Snapshots:
         return before, with_contents(files.tree, found, self._latest(), put, self._progress)
 
     def diff(self, old: str, new: str | None) -> list[FileChange]:
-        """With no `new`, against the files as they are."""
+        """With no `new`, it compares `old` with the files as they are now."""
         pairs = differing(*self._sides(old, new, digest_of), self._layout.for_snapshots)
         changes = (
             FileChange(self._layout.absolute(path), "added" if not was else "changed" if now else "removed")
@@ -154,7 +154,7 @@ class Snapshots:
             return b"".join(patch(pairs, chunks))
 
     def restore(self, wanted: str, paths: Sequence[str]) -> Snapshot:
-        """`paths` are absolute; with none, all. It gives the snapshot of what it replaced."""
+        """Restores the absolute `paths`, or everything if there are none. Returns a snapshot of what it replaced."""
         chosen = list(map(self._layout.listed, paths))
         files, store = self._access.files("write"), self.open_to_add()
         listing = store.listing(snapshot := store.find(wanted))
@@ -211,7 +211,10 @@ class Snapshots:
             self._progress.tick(0, len(data))
 
     def _is_undoable(self, restoration: Restoration) -> bool:
-        """A file that has not changed was not read again, and the store's copy of it may have been damaged since."""
+        """Whether the store has a sound copy of each file that will be replaced.
+
+        Unchanged files were not read again, and their copies may have been damaged since.
+        """
         self._progress.begin("checking")
         try:
             for _, lost in restoration.changes():

@@ -1,4 +1,4 @@
-"""What touches the files. It runs here where this user can reach them, and otherwise in a container.
+"""The code that touches the files. It runs on the host if this user can reach them, and otherwise in a container.
 
-So it needs only the standard library of Python 3.8.
+It must therefore use only the standard library of Python 3.8.
 """

@@ -10,12 +10,15 @@ from contextlib import suppress
 from sandctl.trees.inside.entries import DEEPEST, Refusal
 
 GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENXIO)
-"""What opening gives for something that was deleted, or swapped for another kind."""
+"""The errors from opening something that was deleted, or replaced by another kind of file."""
 READ, WRITE = 0o500, 0o700
 
 
 def open_own(folder: int | None, name: str, flags: int, need: int) -> tuple[int, int | None]:
-    """Also one that its owner has closed to itself with `chmod`. Then it gives the mode to put back."""
+    """Opens a file or folder, even one whose owner took away their own access with `chmod`.
+
+    Returns the descriptor, and the mode to put back if that had to be changed.
+    """
     follows, former = folder is None, None
     flags |= os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY | (0 if follows else os.O_NOFOLLOW)
     try:
@@ -41,7 +44,7 @@ class Cursor:
         self._open: list[tuple[int, int | None]] = []
 
     def to(self, path: str) -> int:
-        """A descriptor of that folder, which holds until the next call."""
+        """A descriptor of that folder, which is valid until the next call."""
         if path != self._path:
             names, shared, self._path = path.split("/"), 0, ""
             if len(names) > DEEPEST:
@@ -70,13 +73,13 @@ class Cursor:
         descriptor, former = open_own(folder, name, os.O_DIRECTORY, self._need)
         found = os.fstat(descriptor)
         if found.st_uid == os.geteuid() and found.st_mode & self._need != self._need:
-            with suppress(OSError):  # what needed it says so
+            with suppress(OSError):  # the step that needs the access will report it
                 os.fchmod(descriptor, found.st_mode | self._need)
                 former = stat.S_IMODE(found.st_mode)
         return descriptor, former
 
     def leave_with_mode(self, mode: int) -> None:
-        """For the folder that it is in."""
+        """Gives the current folder this mode when the cursor leaves it."""
         self._open[-1] = self._open[-1][0], mode
 
     def _leave(self, depth: int) -> None:

@@ -18,8 +18,8 @@ class Refusal(Exception):
 class Entry(NamedTuple):
     """`path` starts with its root, `home` or `workspace`. Times are in nanoseconds.
 
-    `target` is a link's. For a file with several names it is the first of them, which may be its own.
-    While `stamp` is the same and not empty, so is the content. `content` is the digests of its chunks, joined.
+    `target` is where a link points. For a hard-linked file it is the first of its names, which may be `path` itself.
+    An unchanged `stamp`, unless empty, means unchanged content. `content` is the digests of its chunks, joined.
     """
 
     path: str

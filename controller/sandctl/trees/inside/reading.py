@@ -60,7 +60,7 @@ class _Scan:
                     waiting.append(self._within(entry.path))
 
     def _within(self, path: str) -> list[str]:
-        """Last name first."""
+        """The paths in a folder, in reverse order, so that `pop` gives the first."""
         try:
             with os.scandir(self._cursor.to(path)) as listed:
                 paths = [f"{path}/{one.name}" for one in islice(listed, MOST_ENTRIES + 1)]
@@ -112,13 +112,13 @@ class _Scan:
 
 
 def _unless_gone(error: OSError, path: str) -> None:
-    # EINVAL is from a link that is one no longer.
+    # EINVAL comes from reading a link that has just been replaced by something else.
     if error.errno not in (*GONE, errno.EINVAL):
         raise Refusal(f"can't read {path} ({error.strerror})") from None
 
 
 def scan(roots: dict[str, list[str]], rules: Rules) -> Iterator[Entry]:
-    """By name, each folder before what it holds. Devices, pipes and sockets are left out."""
+    """Lists entries in order of name, each folder before its contents. Devices, pipes and sockets are left out."""
     with closing(Cursor(roots, READ)) as cursor:
         scanning = _Scan(cursor, rules)
         for root in sorted(roots):
@@ -131,7 +131,7 @@ def scan(roots: dict[str, list[str]], rules: Rules) -> Iterator[Entry]:
 
 
 def _write_out(descriptor: int) -> None:
-    """A write to a mapped page moves the file's times only if that page was clean. This starts to clean them."""
+    """Starts to flush the file, since a write through `mmap` updates its times only if the page was clean."""
     if sys.platform == "linux":
         _system().sync_file_range(descriptor, ctypes.c_int64(0), ctypes.c_int64(0), _WAIT_THEN_WRITE)
 
@@ -142,7 +142,7 @@ def _system() -> ctypes.CDLL:
 
 
 def read(roots: dict[str, list[str]], files: Iterable[tuple[str, int]]) -> Iterator[bytes | bool]:
-    """For each path, up to that many bytes in chunks, and then whether it was still a file."""
+    """For each path and size, yields up to that many bytes in chunks, and then whether it was still a file."""
     with closing(Cursor(roots, READ)) as cursor:
         for path, left in files:
             parent, _, name = path.rpartition("/")

@@ -1,4 +1,4 @@
-"""Changes a tree, step by step. No file is written in place, so a hard link to it leads nowhere."""
+"""Changes a tree, step by step. Files are replaced, never written in place, so no write goes through a hard link."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _ORDINARY = (stat.S_IFREG, stat.S_IFLNK, stat.S_IFDIR)
 
 
 class Step(NamedTuple):
-    """`seen` is the time of what was there when it was last read, if anything was. A file's chunks follow a `PUT`."""
+    """`seen` is the modification time of what was last seen at the path, if anything. A file's chunks follow a `PUT`."""
 
     verb: str
     entry: Entry
@@ -56,7 +56,7 @@ class _Writer:
                 _give(folder, name, owner)
 
     def _owner(self, entry: Entry) -> tuple[int, int] | None:
-        """Only root can choose. Where the entry names nobody, it is whoever owns its root."""
+        """The owner to give the entry, which only root can do. By default it is the owner of the entry's root folder."""
         if os.geteuid() != 0:
             return None
         root = entry.path.partition("/")[0]
@@ -67,13 +67,13 @@ class _Writer:
 
     def _settle(self, entry: Entry) -> None:
         folder = self._cursor.to(entry.path)
-        with suppress(PermissionError):  # it is another user's, and what it holds is right
+        with suppress(PermissionError):  # another user's folder; only its time stays wrong
             os.utime(folder, ns=(entry.mtime, entry.mtime))
-        if "/" in entry.path:  # a root's mode is sandctl's, or the project's owner's
+        if "/" in entry.path:  # a root keeps the mode that sandctl or the project's owner gave it
             self._cursor.leave_with_mode(entry.mode)
 
     def _remove_folder(self, path: str) -> None:
-        """With any pipes and sockets. It stays if a file has been put in it meanwhile."""
+        """Removes a folder, and any pipes and sockets in it. It stays if a file has been put in it meanwhile."""
         parent, _, name = path.rpartition("/")
         with suppress(FileNotFoundError):
             for left in os.listdir(folder := self._cursor.to(path)):
@@ -101,7 +101,7 @@ class _Writer:
                 os.unlink(temporary, dir_fd=folder)
 
     def _link(self, entry: Entry, folder: int, temporary: str) -> bool:
-        """To its first name. Where that fails, it becomes a file of its own."""
+        """Makes a hard link to the entry's first name. On False, the caller writes a separate file."""
         parent, _, name = entry.target.rpartition("/")
         if not entry.first_name:
             return False
@@ -135,7 +135,7 @@ def _give(folder: int, name: str, owner: tuple[int, int] | None) -> None:
 
 
 def _require_as_seen(folder: int, name: str, seen: int | None) -> None:
-    """What no snapshot holds is never replaced."""
+    """Refuses to replace a file that changed after it was read, since no snapshot holds that version."""
     with suppress(FileNotFoundError):
         found = os.stat(name, dir_fd=folder, follow_symlinks=False)
         if stat.S_IFMT(found.st_mode) in _ORDINARY and found.st_mtime_ns != seen:
