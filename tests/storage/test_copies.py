@@ -332,6 +332,7 @@ def test_a_project_that_is_renamed_is_told_where_its_state_is(real_world):
     folder = re.search(r"controller.stateDir to (\S+?)\)?$", sandctl("-c", path, "exec", "true").err, re.M)[1]
     path.write_text(path.read_text().replace("resync: 30s", f"stateDir: {folder}"))
     assert sandctl("-c", path, "exec", "grep", "-q", "kept", "note").code == 0
+    assert sandctl("-c", path, "down", "--purge", "--force").code == 0
 
 
 @pytest.mark.parametrize("to", ["prod", "elsewhere"])

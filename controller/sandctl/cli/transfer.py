@@ -1,5 +1,6 @@
 """`sandctl export` and `sandctl import`."""
 
+import signal
 import sys
 from typing import IO, Annotated
 
@@ -46,6 +47,7 @@ def export(
         raise InvalidSelection("pass --all or a selection, not both")
     if file == _STANDARD and (as_json or sys.stdout.isatty()):
         raise typer.BadParameter("the archive needs stdout to itself, and no terminal", param_hint="FILE")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the unfinished archive is removed
     with open_to_use(context, config) as controller:
         router = Router(controller, via="cli")
         if selection == Selection() and not everything:

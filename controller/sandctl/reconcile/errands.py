@@ -1,6 +1,5 @@
 """A container for one short job of sandctl's own, such as deleting files that the caller is not allowed to."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -49,7 +48,7 @@ def errand(
     state, engine = context.state, context.engine
     storage_id = state.storage_id(key)
     marks = labels.labels_for(state.instance, storage_id, key, spec.image, {}, [])
-    folders = [mount for mount in mounts if os.path.isabs(mount.source)]
+    folders = [mount for mount in mounts if not mount.in_volume]
     volume = None if folders == list(mounts) else storage_id
     with probe.naming_unshared(folders):
         container = engine.create(

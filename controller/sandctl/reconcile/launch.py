@@ -58,7 +58,7 @@ class Launcher:
         marks = labels.labels_for(state.instance, storage_id, key, spec.image, blueprint.fields, mounted)
         content = self._engine.image_content(blueprint.image_id) if blueprint.image_id else None
         marks |= labels.content_label(blueprint.image_id, content) | {labels.TEMPLATE: blueprint.template}
-        volume = storage_id if any(not os.path.isabs(mount.source) for mount in mounts) else None
+        volume = storage_id if any(mount.in_volume for mount in mounts) else None
         sized = scratch.sized(
             spec, blueprint.target.spec.limits.memory, counts_files=self._engine.capabilities().counts_files
         )
@@ -67,7 +67,7 @@ class Launcher:
         request = Request(
             container_name(spec.prefix, storage_id), marks, sized, mounts, volume, blueprint.mapped
         )
-        mounts = [mount for mount in mounts if os.path.isabs(mount.source)]
+        mounts = [mount for mount in mounts if not mount.in_volume]
         if awaited and blueprint.unenforced and blueprint.subject not in self._context.proven:
             self._context.reporter.warning(not_enforced(blueprint.unenforced, self._engine.capabilities()))
         with probe.naming_unshared(mounts):

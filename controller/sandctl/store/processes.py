@@ -1,4 +1,4 @@
-"""Background processes. A record stays with its sandbox's claim; a mark under its container says that it may still run."""
+"""Background processes. Each has a record in its sandbox's slot, and a mark under its container while it may still run."""
 
 import os
 import shutil
@@ -9,7 +9,8 @@ from dataclasses import asdict, dataclass
 
 from sandctl.ids import ContainerId
 from sandctl.store.disk import names_in, private_folder, read_json, remove_file, write_bytes, write_json
-from sandctl_policy.identity import SandboxKey, file_name
+from sandctl.store.slots import Slots
+from sandctl_policy.identity import SandboxKey
 
 # A listing may be older than a container, so a mark is only taken for a leftover after this long.
 _SETTLING = 600
@@ -26,13 +27,12 @@ class Spawned:
 
 class Processes:
     def __init__(self, state_folder: str, instance_id: str, *, writable: bool) -> None:
-        self._claims = os.path.join(state_folder, "slots")
+        self._slots = Slots(state_folder, instance_id)
         self._marks = os.path.join(state_folder, "running")
-        self._instance_id = instance_id
         self._writable = writable
 
     def _records(self, key: SandboxKey) -> str:
-        return os.path.join(self._claims, file_name(self._instance_id, key), "processes")
+        return self._slots.path(key, "processes")
 
     def add(self, key: SandboxKey, process: Spawned) -> None:
         write_json(

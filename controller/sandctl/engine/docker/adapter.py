@@ -163,7 +163,7 @@ class DockerEngine:
     def create(self, request: Request) -> Container:
         # Docker refuses these itself; Podman would make them.
         for mount in request.mounts:
-            if os.path.isabs(mount.source) and not os.path.exists(mount.source):
+            if not mount.in_volume and not os.path.exists(mount.source):
                 raise EngineError(f"can't mount {mount.source}, which does not exist")
         self.volumes.provide(request)
         labels = {**request.labels, _NAME_LABEL: request.name}

@@ -75,7 +75,7 @@ def create_payload(request: Request, labels: dict[str, str], *, podman: bool, ho
 
 def _mount(mount: Mount, volume: str | None) -> dict[str, Any]:
     place = {"Target": mount.target, "ReadOnly": not mount.writable}
-    if volume is None or mount.source.startswith("/"):
+    if volume is None or not mount.in_volume:
         return {"Type": "bind", "Source": mount.source, **place}
     # Without NoCopy, an empty volume would get the files and the owner of the image's folder at every start.
     return {

@@ -1,7 +1,5 @@
 """A sandbox's private storage, as a named volume for each folder. Docker before 26 can't mount part of one."""
 
-import os
-
 from sandctl.engine.docker.client import Client
 from sandctl.engine.protocol import INSTANCE, Request
 from sandctl.errors import Refused
@@ -24,7 +22,7 @@ class NamedVolumes:
     def provide(self, request: Request) -> None:
         labels = {label: request.labels[label] for label in _LABELS if label in request.labels}
         for mount in request.mounts:
-            is_own = request.volume and not os.path.isabs(mount.source)
+            is_own = request.volume and mount.in_volume
             if is_own and not self._ask("GET", name := volume_name(request.volume or "", mount.source)):
                 self._client.call("POST", "/volumes/create", {"Name": name, "Labels": labels})
 
