@@ -52,7 +52,7 @@ class Watched:
     def was_thin(self):
         modules = set(self.loaded.read_text().split())
         ours = {name for name in modules if name.startswith("sandctl")}
-        return ours == OWN and not modules & {"yaml", "typer", "asyncio", "sqlite3"}
+        return ours == OWN and not modules & {"yaml", "typer", "asyncio", "sqlite3", "json", "socket"}
 
     def servers(self):
         listed = subprocess.run(

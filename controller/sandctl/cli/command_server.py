@@ -5,7 +5,7 @@ when it has been idle for a while, or when the watcher has gone and the last com
 """
 
 import asyncio
-import json
+import marshal
 import socket
 import sys
 import traceback
@@ -82,8 +82,8 @@ class CommandServer:
     async def _serve(self, connection: socket.socket) -> None:
         reader, writer = await asyncio.open_unix_connection(sock=connection)
         with suppress(OSError, EOFError):
-            writer.write(wire.frame(wire.HELLO, bytes([wire.PROTOCOL])))
-            request = json.loads(await read_frame(reader))
+            writer.write(wire.frame(wire.HELLO, wire.GREETING))
+            request = marshal.loads(await read_frame(reader))
             invoker.set(client := RemoteInvoker(self._router, request, writer))
             working_folder.set(request["cwd"])
             listening = asyncio.create_task(client.listen(reader))

@@ -4,10 +4,12 @@ Agents run these for every step, so this imports almost nothing. It only guesses
 reads the same arguments in full, and declines if the guess is wrong. The command then runs in this process.
 """
 
-import json
+# `json` and `socket` bring `re` and `enum`, which would be a third of the whole command's time.
+import _json
+import _socket
+import marshal
 import os
 import select
-import socket
 import sys
 
 from sandctl.service import wire
@@ -28,24 +30,31 @@ def run(words: list[str]) -> int | None:
     """The exit status, or None where nothing was done."""
     if (command := command_of(words)) not in COMMANDS:
         return None
-    with socket.socket(socket.AF_UNIX) as server:
-        try:
-            if server.fileno() <= wire.STDERR or not _send_request(server, words):
-                return None
-        except (OSError, EOFError, ValueError, KeyError, AttributeError):
+    server = _socket.socket(_socket.AF_UNIX)
+    try:
+        return _call(server, words, command)
+    finally:
+        server.close()
+
+
+def _call(server: _socket.socket, words: list[str], command: str | None) -> int | None:
+    try:
+        if server.fileno() <= wire.STDERR or not _send_request(server, words):
             return None
-        try:
-            return _relay(server)
-        except (EOFError, ConnectionResetError):
-            write(2, b"error: sandctl's command server was ended, so the outcome is unknown\n")
-            return OWN_FAILURE if command == "exec" else 1
-        except KeyboardInterrupt:
-            return _give_up(server, _INTERRUPTED)
-        except BrokenPipeError:
-            return _give_up(server, _NO_READER if command == "exec" else 1)
-        except OSError as error:
-            write(2, f"error: can't write the output: {error.strerror}\n".encode())
-            return _give_up(server, OWN_FAILURE if command == "exec" else 1)
+    except Exception:  # whatever is wrong, such as a damaged registry, the full program will report it
+        return None
+    try:
+        return _relay(server)
+    except (EOFError, ConnectionResetError):
+        write(2, b"error: sandctl's command server was ended, so the outcome is unknown\n")
+        return OWN_FAILURE if command == "exec" else 1
+    except KeyboardInterrupt:
+        return _give_up(server, _INTERRUPTED)
+    except BrokenPipeError:
+        return _give_up(server, _NO_READER if command == "exec" else 1)
+    except OSError as error:
+        write(2, f"error: can't write the output: {error.strerror}\n".encode())
+        return _give_up(server, OWN_FAILURE if command == "exec" else 1)
 
 
 def _likely_policy(words: list[str]) -> str | None:
@@ -70,9 +79,23 @@ def registry_path() -> str:
     return f"{os.environ.get('XDG_STATE_HOME') or os.path.expanduser(usual)}/sandctl/.user/registry.json"
 
 
-def _send_request(server: socket.socket, words: list[str]) -> bool:
+class _PlainJson:
+    """The settings of `json.loads`, for the scanner that lies under it."""
+
+    strict, object_hook, object_pairs_hook, parse_float, parse_int, parse_constant = (
+        True,
+        None,
+        None,
+        float,
+        int,
+        float,
+    )
+
+
+def _send_request(server: _socket.socket, words: list[str]) -> bool:
     with open(registry_path(), "rb") as registry:
-        path = wire.command_socket_path(json.load(registry)["instances"][_likely_policy(words)])
+        known, _ = _json.make_scanner(_PlainJson)(registry.read().decode(), 0)  # type: ignore[arg-type]
+    path = wire.command_socket_path(known["instances"][_likely_policy(words)])
     cwd = os.getcwd()
     server.settimeout(_GREETING_PATIENCE)
     os.chdir(os.path.dirname(path))  # the whole path may not fit in an address
@@ -81,16 +104,16 @@ def _send_request(server: socket.socket, words: list[str]) -> bool:
     finally:
         os.chdir(cwd)
     # Nothing is sent before the greeting, so a server that wakes too late can't run the command a second time.
-    if _receive(server) != (wire.HELLO, bytes([wire.PROTOCOL])):
+    if _receive(server) != (wire.HELLO, wire.GREETING):
         return False
     server.settimeout(None)
     streams = [(stream.encoding, stream.isatty()) for stream in (sys.stdout, sys.stderr)]
     request = {"words": words, "cwd": cwd, "environ": dict(os.environ), "streams": streams}
-    server.sendall(wire.frame(wire.REQUEST, json.dumps(request).encode()))
+    server.sendall(wire.frame(wire.REQUEST, marshal.dumps(request, 2)))
     return True
 
 
-def _relay(server: socket.socket) -> int | None:
+def _relay(server: _socket.socket) -> int | None:
     watched = [server.fileno()]
     while True:
         if 0 in select.select(watched, [], [])[0]:
@@ -109,10 +132,10 @@ def _relay(server: socket.socket) -> int | None:
             return payload[0] if kind == wire.EXIT else None
 
 
-def _give_up(server: socket.socket, status: int) -> int:
+def _give_up(server: _socket.socket, status: int) -> int:
     """The server ends the command and all that it started, and then hangs up."""
     try:
-        server.shutdown(socket.SHUT_WR)
+        server.shutdown(_socket.SHUT_WR)
         while server.recv(_CHUNK):
             pass
     except OSError:
@@ -120,12 +143,12 @@ def _give_up(server: socket.socket, status: int) -> int:
     return status
 
 
-def _receive(server: socket.socket) -> tuple[int, bytes]:
+def _receive(server: _socket.socket) -> tuple[int, bytes]:
     header = _exactly(server, wire.HEADER_SIZE)
     return header[0], _exactly(server, int.from_bytes(header[1:]))
 
 
-def _exactly(server: socket.socket, size: int) -> bytes:
+def _exactly(server: _socket.socket, size: int) -> bytes:
     data = b""
     while len(data) < size:
         if not (more := server.recv(size - len(data))):

@@ -5,6 +5,8 @@ PROTOCOL = 2
 # The frames between the thin client and the command server: a kind, four bytes of length, then the bytes.
 STDOUT, STDERR, HELLO, WANT_INPUT, EXIT, DECLINED, REQUEST, INPUT = range(1, 9)
 HEADER_SIZE = 5
+GREETING = b"%d marshal" % PROTOCOL
+"""A client that is greeted otherwise runs its command itself."""
 
 
 def frame(kind: int, payload: bytes = b"") -> bytes:
