@@ -8,7 +8,8 @@ from sandctl_policy.schema.parts import Schema, kinds
 
 HEAD = """# Policy reference
 
-Every key. [The policy file](policy.md) says how values resolve. This page is the output of `scripts/reference.py`.
+This page lists every key. [The policy file](policy.md) says how to write values and which one wins, and [Concepts](concepts.md)
+explains the terms. `scripts/reference.py` generates this page from the policy's schema.
 """
 SHARED = {"Sandbox keys": SANDBOX, "Tool keys": TOOLS}
 FORMS = {
@@ -48,10 +49,13 @@ def children(prefix: str, schema: Schema) -> Iterator[str]:
 
 def page() -> str:
     tables = {
-        "Sandbox keys": ("Under `agents.defaults.sandbox`, and under each agent's `sandbox`.", SANDBOX),
-        "Tool keys": ("Under the top-level `tools`, and under each agent's.", TOOLS),
+        "Sandbox keys": (
+            "These go under `agents.defaults.sandbox`, or under one agent's `sandbox`.",
+            SANDBOX,
+        ),
+        "Tool keys": ("These go under the top-level `tools`, or under one agent's `tools`.", TOOLS),
         "The whole file": (
-            "Other top-level sections belong to Moltbot or OpenClaw, and are ignored.",
+            "These start at the top of the file. Other sections belong to Moltbot or OpenClaw, and are ignored.",
             POLICY,
         ),
     }
