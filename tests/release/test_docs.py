@@ -1,4 +1,7 @@
-"""The manual is true: its policies load, its programs run, and what it names exists."""
+"""The manual is true: its policies load, its programs run, and what it names exists.
+
+test_doc_commands.py runs its shell commands.
+"""
 
 import re
 import runpy
@@ -47,7 +50,17 @@ def test_each_policy_is_valid(text, project, monkeypatch):
     monkeypatch.setenv("CHAT_KEY", "a-key-of-the-tests")
     (Path.home() / ".openclaw").mkdir()
     (Path.home() / ".openclaw/openclaw.json").write_text("{}")
+    for folder in ("image", "template", ".git/hooks"):
+        (project / folder).mkdir(parents=True)
+    (project / "image/Dockerfile").write_text("FROM sandctl-base")
     (project / "sandctl.yaml").write_text(text)
+    assert sandctl("validate", "--json").json["errors"] == []
+
+
+@pytest.mark.parametrize("text", blocks("json5"))
+def test_each_openclaw_file_is_valid(text):
+    (Path.home() / ".openclaw").mkdir()
+    (Path.home() / ".openclaw/openclaw.json").write_text(text)
     assert sandctl("validate", "--json").json["errors"] == []
 
 
@@ -108,6 +121,11 @@ def test_each_command_line_that_is_shown_parses():
 def test_the_commands_page_has_every_command():
     page = (ROOT / "docs/commands.md").read_text()
     assert [name for name in typer.main.get_command(build_app()).commands if f"`{name}" not in page] == []
+
+
+def test_the_readme_lists_every_page():
+    table = (ROOT / "README.md").read_text().partition("## Pages")[2]
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in table] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
