@@ -6,6 +6,7 @@ import itertools
 import json
 import re
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +17,7 @@ import httpx
 import pytest
 from e2b import AsyncSandbox, Sandbox
 
+from sandctl.integrations.http.caller import id_of
 from sandctl.integrations.http.e2b import contents, control, folders, interpreter, processes, watches
 from sandctl.store import sockets
 from support.http_api import KEY, OTHER
@@ -33,6 +35,12 @@ def test_a_sandbox_is_made_listed_paused_forked_and_killed(url, real_world):
         [],
         False,
     )
+    with httpx.Client(base_url=f"{url}/v1/sandboxes", headers={"X-API-Key": OTHER}) as other:
+        theirs = id_of(f"chat:main:e2b:{one.sandbox_id}")
+        assert (other.get(f"/{theirs}").status_code, other.get(f"{url}/v1/sandboxes?user=e2b").json()) == (
+            404,
+            {"sandboxes": []},
+        )
     one.files.write("kept", "here")
     assert (one.pause(), one.is_running(), one.get_info().state) == (True, False, "paused")
     assert (
@@ -95,9 +103,48 @@ def test_every_route_refuses_a_missing_key_and_another_keys_sandbox(url):
             )
     inner = list(calls(contents, folders, interpreter, processes, watches))
     assert len(inner) > 20
-    for (method, path), token in itertools.product(inner, ("", KEY, others.traffic_access_token)):
+    for (method, path), token in itertools.product(inner, ("", KEY, others._envd_access_token)):
         headers = {"E2b-Sandbox-Id": sandbox.sandbox_id, "X-Access-Token": token}
         assert client.request(method, path, headers=headers).status_code == 401, path
+    for port, method, path in (("49983", "GET", "/files?path=/etc/passwd"), ("49999", "POST", "/execute")):
+        headers = {"E2b-Sandbox-Id": sandbox.sandbox_id, "E2b-Sandbox-Port": port}
+        headers |= dict.fromkeys(("E2B-Traffic-Access-Token", "X-Access-Token"), sandbox.traffic_access_token)
+        assert client.request(method, path, headers=headers).status_code == 401, path
+
+
+def test_a_call_that_is_under_way_undoes_no_pause_and_no_kill(url, watcher, real_world):
+    sandbox = Sandbox.create()
+    headers = {"E2b-Sandbox-Id": sandbox.sandbox_id, "X-Access-Token": sandbox._envd_access_token}
+    headers["Content-Type"] = "multipart/form-data; boundary=b"
+
+    def upload_around(end):
+        def form():
+            part = '--b\r\nContent-Disposition: form-data; name="file"; filename="{}"\r\n\r\ndata\r\n'
+            yield part.format(end.__name__).encode() + b"--b\r\n"
+            until(lambda: sandbox.files.exists(end.__name__))
+            end()
+            yield part.format("late").encode().removeprefix(b"--b\r\n") + b"--b--\r\n"
+
+        return httpx.post(f"{url}/files", headers=headers, content=form(), timeout=60).status_code
+
+    assert (upload_around(sandbox.pause), [one.running for one in watcher.list("e2b")]) == (502, [False])
+    sandbox.connect()
+    assert (upload_around(sandbox.kill), watcher.list("e2b")) == (502, [])
+    assert not list(real_world.state.glob("slots/chat*"))
+
+
+@pytest.mark.slow
+def test_a_timeout_that_crosses_a_connect_either_kills_or_spares(url, watcher):
+    def cross(delay):
+        (sandbox := Sandbox.create()).set_timeout(0)
+        time.sleep(delay)
+        with suppress(e2b.SandboxNotFoundException):
+            return sandbox.connect(timeout=600)
+
+    with ThreadPoolExecutor(3) as pool:
+        spared = list(filter(None, pool.map(cross, (0, 0.05, 0.1, 0.15, 0.2, 0.3))))
+    until(lambda: {one.chat for one in watcher.list("e2b")} == {one.sandbox_id for one in spared})
+    assert all(one.commands.run("echo up").stdout == "up\n" for one in spared)
 
 
 def test_a_request_that_is_repeated_makes_one_sandbox(url):
@@ -214,7 +261,7 @@ def test_each_file_call_works(url):
         files.read("a/é")
     assert httpx.post(sandbox.upload_url("signed"), files={"file": b"by url"}).status_code == 200
     link = sandbox.download_url("signed", use_signature_expiration=60)
-    assert httpx.get(link).content == b"by url"
+    assert httpx.get(link).content == httpx.get(link, auth=("root", "")).content == b"by url"
     for wrong in (
         link.replace("signed", "other"),
         sandbox.download_url("signed", use_signature_expiration=-5),

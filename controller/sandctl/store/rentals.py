@@ -1,12 +1,19 @@
 """Sandboxes that were made through E2B's protocol. Each has an owner and an end, which a purge takes with it."""
 
 import os
+import re
 from dataclasses import asdict, dataclass, field
 
 from sandctl.store.disk import read_json, write_json
 from sandctl_policy.identity import Key, SandboxKey, file_name
 
 USER = "e2b"
+_RENTED = re.compile(f"chat:[^:]+:{USER}:[0-9a-f]{{20}}")
+
+
+def is_rented(key: str) -> bool:
+    """By its form alone, so it holds of one that was killed too."""
+    return _RENTED.fullmatch(key) is not None
 
 
 @dataclass
@@ -52,4 +59,5 @@ class Rentals:
         return Rental(**stored["rental"]) if stored else None
 
     def store(self, rental: Rental) -> None:
-        write_json(self._path(rental.key), {"rental": asdict(rental)}, durable=False)
+        """Durably, since a pause or a later end that a crash undid would cost the sandbox its files."""
+        write_json(self._path(rental.key), {"rental": asdict(rental)})

@@ -12,8 +12,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from importlib.metadata import version
 
-from sandctl.api.manager import AsyncSandboxManager
-from sandctl.api.routing import Router
 from sandctl.integrations.http.app import build_app
 from sandctl.integrations.http.connections import server_for
 from sandctl.integrations.http.e2b.apps import E2b
@@ -32,24 +30,23 @@ _LOOK_EVERY = 0.25
 
 
 class _Server:
-    def __init__(self, router: Router, purpose: list[str]) -> None:
-        self._router, self._purpose = router, purpose
-        manager = AsyncSandboxManager._over(router)
-        self._renting = Renting(manager)
+    def __init__(self, controller: Controller, purpose: list[str]) -> None:
+        self._controller, self._purpose = controller, purpose
+        self._renting = Renting(controller)
         self._e2b = E2b(self._renting)
-        self._app = Gate(build_app(manager), self._e2b, self._keys)
+        self._app = Gate(build_app(self._renting.manager), self._e2b, self._keys)
         self._loans: set[asyncio.Task[None]] = set()
 
     def _keys(self) -> list[ApiKey]:
-        policy = self._router.state.applied.current().policy
+        policy = self._controller.state.applied.current().policy
         return api_keys(policy) if policy.controller["api.listen"] else []
 
     async def run(self, listener: socket.socket, line: socket.socket, tls: Sequence[str]) -> None:
-        with sockets.listen(api_door_path(self._router.state.folder), 0o600) as door:
+        with sockets.listen(api_door_path(self._controller.state.folder), 0o600) as door:
             door.setblocking(False)
             answering = asyncio.create_task(self._answer(door))
             self._borrow(listener, line, tls)
-            while self._loans or self._e2b.keeps_anything():
+            while self._loans or self._e2b.keeps_anything() or self._renting.is_ending_any():
                 await asyncio.sleep(_LOOK_EVERY)
             answering.cancel()
             await asyncio.wait([answering])
@@ -58,7 +55,7 @@ class _Server:
         while True:
             with suppress(OSError, ValueError):
                 line, _ = await asyncio.get_running_loop().sock_accept(door)
-                listener, terms = await self._router.core.blocking(offered, line)
+                listener, terms = await self._controller.core.blocking(offered, line)
                 if terms["for"] == self._purpose:
                     # An admin's `reconcile` must read the policy's variables as this watcher does.
                     os.environ.clear()
@@ -93,8 +90,8 @@ def main(folder: str, policy_path: str, engine_address: str, *tls: str) -> None:
     listener, line = borrowed()
     source, location = PolicySource(policy_path or {}), Location(folder, "")
 
-    async def serve(router: Router) -> None:
-        await _Server(router, [version("sandctl"), folder, policy_path, engine_address]).run(
+    async def serve(controller: Controller) -> None:
+        await _Server(controller, [version("sandctl"), folder, policy_path, engine_address]).run(
             listener, line, tls
         )
 
@@ -103,7 +100,7 @@ def main(folder: str, policy_path: str, engine_address: str, *tls: str) -> None:
         Controller(source, location, LogReporter("library"), writable=True) as controller,
     ):
         if controller.context.engine.address == engine_address:
-            controller.core.run(serve(Router(controller, via="http")))
+            controller.core.run(serve(controller))
 
 
 if __name__ == "__main__":

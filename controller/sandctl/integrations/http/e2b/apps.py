@@ -109,15 +109,23 @@ class E2b:
                 return rental
         raise HTTPException(401, "invalid signature")
 
+    def _has_token(self, request: Request, port: str, wanted: str) -> bool:
+        """The traffic token runs no code and reads no file. The SDKs send nothing else to manage contexts."""
+        tokens = {"x-access-token": self._renting.token(wanted)}
+        is_for_contexts = port == _INTERPRETER and request.scope["path"].startswith("/contexts")
+        if is_for_contexts or port not in self._services:
+            tokens["e2b-traffic-access-token"] = self._renting.traffic_token(wanted)
+        return any(
+            hmac.compare_digest(request.headers.get(name, "").encode(), token.encode())
+            for name, token in tokens.items()
+        )
+
     def admit(self, request: Request) -> tuple[Rental, ASGIApp]:
         if _is_signed(request) and (_addressee(request) or (_ENVD,))[0] == _ENVD:
             port, wanted = _ENVD, self._signer(request).id
         else:
             port, wanted = _addressee(request) or ("", "")
-            given = request.headers.get("x-access-token") or request.headers.get(
-                "e2b-traffic-access-token", ""
-            )
-            if not hmac.compare_digest(given.encode(), self._renting.token(wanted).encode()):
+            if not self._has_token(request, port, wanted):
                 raise HTTPException(401, "send the sandbox's token as X-Access-Token")
         if (rental := self._renting.find(wanted)) is None or rental.snapshot_of:
             raise gone(wanted)

@@ -109,7 +109,10 @@ def _time(seconds: float) -> str:
 
 def _described(renting: Renting, rental: Rental, *, with_token: bool = True) -> Json:
     settings = renting.state.applied.current().targets.get(rental.key).settings
-    tokens = dict.fromkeys(("envdAccessToken", "trafficAccessToken"), renting.token(rental.id))
+    tokens = {
+        "envdAccessToken": renting.token(rental.id),
+        "trafficAccessToken": renting.traffic_token(rental.id),
+    }
     return {
         "sandboxID": rental.id,
         "templateID": rental.template,
@@ -276,7 +279,12 @@ async def pause(rental: Owned, renting: Rents, asked: Keeping | None = None) -> 
         and (await renting.box(rental).exec(["true"], timeout=10)).exit_code
     ):
         raise HTTPException(503, "the sandbox does not answer, so it was left running")
-    await renting.pause(rental)
+    try:
+        await renting.pause(rental)
+    except SandctlError as error:
+        if problem_of(error).status == 409:  # which the SDKs take to mean that it was paused already
+            raise HTTPException(503, f"it takes no more calls, but could not be stopped: {error}") from None
+        raise
 
 
 @routes.post("/sandboxes/{sandbox}/fork", status_code=201)

@@ -49,7 +49,7 @@ class Visit:
 def _user_of(request: Request) -> str | None:
     named = request.query_params.get("username")
     scheme, _, encoded = request.headers.get("authorization", "").partition(" ")
-    if scheme.lower() == "basic":
+    if scheme.lower() == "basic" and "signature" not in request.query_params:  # a signed URL fixes its user
         named = "unreadable name"  # which is then refused
         with suppress(ValueError):
             named = base64.b64decode(encoded).decode().partition(":")[0]
