@@ -15,6 +15,7 @@ import e2b
 import e2b_code_interpreter
 import httpx
 import pytest
+import yaml
 from e2b import AsyncSandbox, Sandbox
 
 from sandctl.integrations.http.caller import id_of
@@ -47,8 +48,12 @@ def test_a_sandbox_is_made_listed_paused_forked_and_killed(url, real_world):
         Sandbox.connect(one.sandbox_id).commands.run("echo $GIVEN $(cat ~/kept) $PWD").stdout
         == "yes here /home/user\n"
     )
-    assert one.get_metrics()[0].mem_used > 0
-    [fork], snapshot = one.fork(), one.create_snapshot()
+    [sample] = one.get_metrics()
+    assert (sample.mem_used > 0, sample.disk_total > sample.disk_used) == (True, True)
+    earlier = two.create_snapshot("team/mine")
+    [fork], snapshot = one.fork(), one.create_snapshot("team/mine")
+    assert Sandbox.list_snapshots(name="team/mine").next_items() == [snapshot] == [earlier]
+    assert [e2b.Template.exists(name) for name in ("base", "team/mine", "typo")] == [True, True, False]
     assert (one.kill(), one.is_running(), fork.files.read("kept")) == (True, False, "here")
     again = Sandbox.create(snapshot.snapshot_id)
     assert again.files.read("kept") == "here"
@@ -69,13 +74,17 @@ def test_what_the_policy_decides_is_refused_with_its_key(url):
     ):
         with pytest.raises(e2b.SandboxException, match=said):
             Sandbox.create(**asked)
-    sandbox = Sandbox.create()
+    sandbox = Sandbox.create(cpu_count=1, network={"deny_out": ["0.0.0.0/0"]})
+    sandbox.update_network({"allow_internet_access": False})
+    sandbox.set_paused_retention(None)
+    assert sandbox.get_info().allow_internet_access is False
     with pytest.raises(e2b.SandboxException, match="allowUsers"):
         sandbox.commands.run("id", user="root")
     for call, said in (
         (lambda: sandbox.update_network({"allow_out": ["example.org"]}), "egress.allow"),
         (lambda: sandbox.set_paused_retention(86400), "workspaceDays"),
         (lambda: sandbox.pause(mode="full"), "not its memory"),
+        (lambda: Sandbox.list(next_token="junk").next_items(), "no page's token"),
         (lambda: e2b.Volume.create("data"), "docker.binds"),
         (lambda: e2b.Template.build(e2b.Template().from_base_image(), "mine"), "docker.build"),
     ):
@@ -87,8 +96,12 @@ def test_what_the_policy_decides_is_refused_with_its_key(url):
 
 
 def test_every_route_refuses_a_missing_key_and_another_keys_sandbox(url):
-    sandbox, others = Sandbox.create(), Sandbox.create(api_key=OTHER)
-    client = httpx.Client(base_url=url)
+    sandbox, client = Sandbox.create(), httpx.Client(base_url=url)
+    # Half a character, which no later list could repeat.
+    body = json.dumps({"templateID": "base", "metadata": {"odd": "\udcff"}})
+    headers = {"X-API-Key": OTHER, "Content-Type": "application/json"}
+    others = client.post("/sandboxes", content=body, headers=headers).json()
+    assert list(Sandbox.list(api_key=OTHER).next_items()[0].metadata.values()) == ["?"]
 
     def calls(*parts):
         for route in (route for part in parts for route in part.routes.routes):
@@ -103,7 +116,7 @@ def test_every_route_refuses_a_missing_key_and_another_keys_sandbox(url):
             )
     inner = list(calls(contents, folders, interpreter, processes, watches))
     assert len(inner) > 20
-    for (method, path), token in itertools.product(inner, ("", KEY, others._envd_access_token)):
+    for (method, path), token in itertools.product(inner, ("", KEY, others["envdAccessToken"])):
         headers = {"E2b-Sandbox-Id": sandbox.sandbox_id, "X-Access-Token": token}
         assert client.request(method, path, headers=headers).status_code == 401, path
     for port, method, path in (("49983", "GET", "/files?path=/etc/passwd"), ("49999", "POST", "/execute")):
@@ -112,6 +125,7 @@ def test_every_route_refuses_a_missing_key_and_another_keys_sandbox(url):
         assert client.request(method, path, headers=headers).status_code == 401, path
 
 
+@pytest.mark.slow
 def test_a_call_that_is_under_way_undoes_no_pause_and_no_kill(url, watcher, real_world):
     sandbox = Sandbox.create()
     headers = {"E2b-Sandbox-Id": sandbox.sandbox_id, "X-Access-Token": sandbox._envd_access_token}
@@ -202,6 +216,9 @@ def test_commands_run_in_the_background_take_stdin_and_are_joined_again(url):
         commands.run("sleep 600", timeout=0.5)
     with pytest.raises(e2b.InvalidArgumentException, match="does not exist"):
         commands.run("true", cwd="missing")
+    with pytest.raises(e2b.InvalidArgumentException, match="not a folder"):
+        commands.run("true", cwd="/etc/passwd")
+    assert commands.run("echo ran", envs={"LD_PRELOAD": "missing.so"}).stdout == "ran\n"
     (cat := commands.run("exec cat", background=True, stdin=True)).disconnect()
     until(lambda: [one.pid for one in commands.list()] == [cat.pid])
     joined = commands.connect(cat.pid)
@@ -211,7 +228,38 @@ def test_commands_run_in_the_background_take_stdin_and_are_joined_again(url):
     commands.close_stdin(cat.pid)
     assert joined.wait().stdout == "abc"
     sleeper = commands.run("sleep 600", background=True)
+    with pytest.raises(e2b.InvalidArgumentException, match="`stdin` true"):
+        sleeper.send_stdin("a")
     assert (sleeper.kill(), commands.list(), sleeper.kill()) == (True, [], False)
+
+
+@pytest.mark.slow
+def test_streamed_input_may_be_of_any_size_and_a_full_disk_has_its_own_error(url, declare, real_world):
+    declare(disk="8m")
+    real_world.cli("reconcile")
+    commands = (sandbox := Sandbox.create()).commands
+    counter = commands.run("wc -c", background=True, stdin=True)
+    commands.stream_input(counter.pid, [bytes(1 << 20)] * 20)
+    counter.close_stdin()
+    assert counter.wait().stdout == f"{20 << 20}\n"
+    with pytest.raises(e2b.NotEnoughSpaceException):
+        sandbox.files.write("large", bytes(9 << 20))
+
+
+@pytest.mark.slow
+def test_the_sandbox_of_an_agent_that_has_left_the_policy_is_listed_and_killed(url, real_world):
+    policy = yaml.safe_load(real_world.path.read_text())
+
+    def declare(*agents):
+        policy["agents"]["list"] = [{"id": name} for name in agents]
+        real_world.path.write_text(json.dumps(policy))
+        real_world.cli("reconcile")
+
+    declare("main", "brief")
+    sandbox = Sandbox.create("brief")
+    declare("main")
+    assert ([one.template_id for one in Sandbox.list().next_items()], sandbox.kill()) == (["brief"], True)
+    assert not list(real_world.state.glob("slots/chat*"))
 
 
 def test_a_terminal_follows_a_resize_and_can_be_killed(url):
@@ -241,6 +289,13 @@ def test_each_file_call_works(url):
         ("link", "symlink"),
         ("é", "file"),
     ]
+    sandbox.commands.run(
+        "mkdir odd; cd odd; ln -s nowhere dangling; ln -s loop loop; touch $(printf 'x\\377')"
+    )
+    assert [one.name for one in files.list("odd")] == ["dangling", "loop", "x?"]
+    assert [files.exists(path) for path in ("odd/dangling", "odd/loop", "streamed/x")] == [True, True, False]
+    assert files.rename("odd/dangling", "odd/moved").symlink_target == "/home/user/odd/nowhere"
+    assert ((home := files.get_info("/home/user")).type.value, home.owner) == ("dir", "user")
     info = files.rename("streamed", "a/moved")
     assert (info.size, info.owner, info.permissions) == (len(content), "user", "-rw-r--r--")
     assert files.write("a/noted", "1", metadata={"By": "ann"}).metadata == {"by": "ann"}
@@ -254,6 +309,8 @@ def test_each_file_call_works(url):
     assert (files.make_dir("a/new"), files.make_dir("a/new")) == (True, False)
     until(lambda: seen.extend(watch.get_new_events()) or seen)
     assert (seen[0].name, seen[0].type.value, seen[0].entry.path) == ("new", "create", "/home/user/a/new")
+    sandbox.commands.run("touch a/$(printf 'x\\377')")
+    until(lambda: "x?" in [one.name for one in watch.get_new_events()])
     watch.stop()
     files.remove("a")
     assert not files.exists("a")
@@ -340,7 +397,16 @@ def test_the_code_interpreter_keeps_variables_in_each_context(url, declare, real
         "yes too\n",
         "False",
     )
-    assert sandbox.run_code("import matplotlib.pyplot as p; p.plot([1, x]); p.show()").results[0].png
+    [shown] = sandbox.run_code(
+        "import matplotlib.pyplot as p; p.plot([1, x]); p.xlabel('t (s)'); p.show()"
+    ).results
+    assert (bool(shown.png), shown.chart.x_unit, shown.chart.elements[0].points) == (
+        True,
+        "s",
+        [(0, 1), (1, 6)],
+    )
+    assert sandbox.run_code("{'a': [x]}").results[0].json == {"a": [6]}
+    assert sandbox.run_code("!pwd").logs.stdout[0].strip() == "/home/user"
     context = sandbox.create_code_context(cwd="/tmp")
     assert sandbox.run_code("import os; print(os.getcwd()); x", context=context).error.name == "NameError"
     assert [one.cwd for one in sandbox.list_code_contexts()] == ["/home/user", "/tmp"]
@@ -350,3 +416,33 @@ def test_the_code_interpreter_keeps_variables_in_each_context(url, declare, real
     assert sandbox.run_code("x").text == "6"
     with pytest.raises(e2b.SandboxException, match="no Jupyter kernel named r"):
         sandbox.run_code("1", language="r")
+    with pytest.raises(e2b.TimeoutException, match="killed"):
+        sandbox.run_code("print(flush=True)\nwhile True: pass", on_stdout=lambda _: sandbox.kill())
+
+
+CHARTS = """
+import datetime, matplotlib.pyplot as p
+figure, axes = p.subplots(2, 3); figure.suptitle("all"); axes = iter(axes.flat)
+next(axes).barh(["a", "b"], [1, 2], label="g")
+next(axes).pie([1, 3], labels=["a", "b"])
+next(axes).boxplot([[1, 2, 3, 4, 50]])
+next(axes).scatter([1], [2])
+next(axes).plot([datetime.date(2020, 1, day) for day in (1, 2)], [3, 4])
+p.show()
+"""
+
+
+@pytest.mark.slow
+def test_a_result_has_a_tables_data_and_each_kind_of_charts(url, declare, real_world):
+    declare(real_world.outside.data)
+    real_world.cli("reconcile")
+    run = e2b_code_interpreter.Sandbox.create().run_code
+    table = run("import pandas; pandas.DataFrame({'a': [1, None], 2: ['x', 'y']})")
+    assert (table.results[0].data, table.execution_count) == ({"a": [1, None], "2": ["x", "y"]}, 1)
+    bar, pie, box, scatter, line, empty = run(CHARTS).results[0].chart.elements
+    assert [(one.label, one.group, one.value) for one in bar.elements] == [("a", "g", 1), ("b", "g", 2)]
+    assert [(one.label, round(one.angle)) for one in pie.elements] == [("a", 90), ("b", 270)]
+    assert [(one.min, one.median, one.max, one.outliers) for one in box.elements] == [(1, 3, 4, [50])]
+    assert (scatter.elements[0].points, empty.type) == ([(1, 2)], "unknown")
+    assert (line.x_scale, line.elements[0].points[0]) == ("datetime", ("2020-01-01T00:00:00+00:00", 3))
+    assert run("[object()]").results[0].formats() == ["text"]

@@ -102,6 +102,20 @@ def test_errors_are_problems_and_no_field_widens_the_policy(api):
     for answer, status, code in answers:
         assert (answer.status_code, answer.headers["content-type"]) == (status, "application/problem+json")
         assert status == 413 or answer.json()["code"] == code
+    # JSON can spell half a character, which UTF-8 can't, so no answer may repeat it.
+    for path, body in (
+        (f"{box}/exec", {"command": "echo \udcff \ud800"}),
+        (f"{box}/exec", {"command": "echo \udcff"}),
+        (f"{box}/snapshots", {"name": "\udcff"}),
+        (f"{box}/forks", {"user": "\udcff", "chat": "\ud800"}),
+        ("/sandboxes", {"templateID": "\ud800"}),
+        ("/sandboxes", {"templateID": "base", "metadata": {"\ud800": ""}}),
+    ):
+        headers = {"Content-Type": "application/json"}
+        assert client.post(path, content=json.dumps(body), headers=headers).status_code < 500, body
+    assert [
+        client.get(path).status_code for path in (f"{box}/events", f"{box}/snapshots", "/v1/sandboxes")
+    ] == [200] * 3
 
 
 def test_every_route_refuses_a_missing_key_and_another_agents(api):
@@ -269,25 +283,12 @@ def test_schemathesis_finds_no_crash_and_no_departure_from_the_document(api, tmp
         "run",
         f"http://{address}/v1/openapi.json",
     ]
-    # A watch, a shell or a stream with open input never ends, and the others would make or remove a container for each example.
-    skipped = "^(watch|terminal|stream|get_or_create|remove|stop|reconcile)$"
-    command += [
-        "-H",
-        f"X-API-Key: {ALL}",
-        "--checks",
-        checks,
-        "-n",
-        "10",
-        "--phases",
-        "fuzzing",
-        "--seed",
-        "1",
-    ]
-    ran = subprocess.run(
-        [*command, "--exclude-operation-id-regex", skipped],
-        cwd=tmp_path,
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    assert ran.returncode == 0, ran.stdout + ran.stderr
+    command += ["-H", f"X-API-Key: {ALL}", "--checks", checks, "--phases", "fuzzing", "--seed", "1"]
+    # These make or remove a container for each example. A watch or a shell never ends, and so is left out.
+    costly = "get_or_create|remove|stop|reconcile"
+    for chosen in (
+        ["-n", "10", "--exclude-operation-id-regex", f"^(watch|terminal|{costly})$"],
+        ["-n", "5", "--include-operation-id-regex", f"^({costly})$"],
+    ):
+        ran = subprocess.run([*command, *chosen], cwd=tmp_path, capture_output=True, text=True, check=False)
+        assert ran.returncode == 0, ran.stdout + ran.stderr

@@ -1,4 +1,4 @@
-"""Files' owners, and their extended attributes under one prefix. The paths come on stdin, as JSON."""
+"""Files' owners, links' targets, and their extended attributes under one prefix. The paths come on stdin, as JSON."""
 
 from __future__ import annotations
 
@@ -48,6 +48,11 @@ def main(prefix: str, own_name: str) -> None:
             told[path] = {
                 "owner": own_name * (found.st_uid == os.getuid()) or _name(found.st_uid, pwd.getpwuid),
                 "group": own_name * (found.st_gid == os.getgid()) or _name(found.st_gid, grp.getgrgid),
-                "metadata": _attributes(path, prefix),
+                "metadata": {
+                    os.fsencode(name).decode(errors="replace"): value
+                    for name, value in _attributes(path, prefix).items()
+                },
+                "link": os.readlink(path) if os.path.islink(path) else None,
+                "modified": found.st_mtime,
             }
     json.dump(told, sys.stdout)

@@ -10,6 +10,7 @@ from fastapi.openapi.utils import get_openapi
 from sandctl.api.manager import AsyncSandboxManager
 from sandctl.integrations.http.problems import ANSWERED, MEDIA_TYPE, Problem, answer
 from sandctl.integrations.http.v1 import commands, files, instance, sandboxes, snapshots, streams
+from sandctl.integrations.http.v1.shapes import Lenient
 
 _PROBLEM = {
     "description": "A problem.",
@@ -34,6 +35,7 @@ def build_app(manager: AsyncSandboxManager) -> FastAPI:
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
+        default_response_class=Lenient,
         generate_unique_id_function=lambda route: route.name,
         exception_handlers=dict.fromkeys(ANSWERED, answer),
     )

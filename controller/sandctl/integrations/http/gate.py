@@ -31,9 +31,10 @@ def _key_in(headers: Headers, keys: Sequence[ApiKey]) -> ApiKey | None:
 class _Exchange:
     """It alone reads from the client, so that it sees the client go while the route is busy."""
 
-    def __init__(self, receive: Receive, send: Send, room: float) -> None:
+    def __init__(self, receive: Receive, send: Send, room: float, patience: float | None) -> None:
         self.has_answered = self.has_finished = False
         self._receive, self._send, self._room = receive, send, room
+        self._patience = patience
         self._unread = asyncio.Queue[Message](1)
         self._has_whole_body = False
 
@@ -43,7 +44,7 @@ class _Exchange:
 
     async def receive(self) -> Message:
         try:
-            async with asyncio.timeout(None if self._has_whole_body else _PATIENCE):
+            async with asyncio.timeout(None if self._has_whole_body else self._patience):
                 message = await self._unread.get()
         except TimeoutError:
             raise HTTPException(408, f"no more of the body came for {_PATIENCE:.0f} s") from None
@@ -96,7 +97,10 @@ class Gate:
         is_file = (request.method, path) == ("POST", "/files") or (
             request.method == "PUT" and path.endswith("/files")
         )
-        exchange = _Exchange(receive, send, float("inf") if is_file else MOST_JSON)
+        # A command's input is passed on as it comes, and may fall silent for as long as the command runs.
+        is_input = path == "/process.Process/StreamInput"
+        room = float("inf") if is_file or is_input else MOST_JSON
+        exchange = _Exchange(receive, send, room, None if is_input else _PATIENCE)
         try:
             if (
                 not await self._serve(self._admit(request, is_own), scope, exchange)

@@ -22,7 +22,7 @@ _STATUSES: dict[type, int] = {
     **dict.fromkeys((errors.EngineUnavailable, errors.StateError, errors.ManagerClosed), 503),
 }
 _OTHERWISE = 409
-ANSWERED = (HTTPException, RequestValidationError, SandctlError)
+ANSWERED = (HTTPException, RequestValidationError, SandctlError, OSError)
 
 
 class Problem(BaseModel):
@@ -57,8 +57,9 @@ def any_problem(error: Exception) -> Problem:
             f"{'.'.join(map(str, fault['loc']))[:100]}: {fault['msg']}" for fault in error.errors()[:10]
         )
         return problem(400, "; ".join(faults), "InvalidArgument")
-    assert isinstance(error, SandctlError)
-    return problem_of(error)
+    if isinstance(error, SandctlError):
+        return problem_of(error)
+    return problem(503, errors.describe(error))  # as when the host's disk is full
 
 
 async def answer(request: object, error: Exception) -> Response:

@@ -1,6 +1,7 @@
 """E2B's three servers, and who may call into a sandbox."""
 
 import base64
+import errno
 import hmac
 import re
 import time
@@ -10,7 +11,7 @@ from fastapi import APIRouter, FastAPI, HTTPException, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.types import ASGIApp
 
-from sandctl.errors import IsAFolder, NotAFolder, PortUnavailable, SandboxNotFound
+from sandctl.errors import FileError, IsAFolder, NotAFolder, PortUnavailable, SandboxNotFound
 from sandctl.integrations.http.e2b import contents, control, folders, interpreter, processes, watches
 from sandctl.integrations.http.e2b.connect import code_of
 from sandctl.integrations.http.e2b.renting import Renting, gone
@@ -18,6 +19,7 @@ from sandctl.integrations.http.e2b.runs import Runs
 from sandctl.integrations.http.e2b.visit import Visiting
 from sandctl.integrations.http.ports import METHODS, Relayed
 from sandctl.integrations.http.problems import ANSWERED, any_problem
+from sandctl.integrations.http.v1.shapes import Lenient
 from sandctl.store.rentals import Rental
 
 _ENVD, _INTERPRETER = "49983", "49999"
@@ -54,6 +56,8 @@ async def answer(request: Request, error: Exception) -> Response:
     status, message = problem.status, problem.detail
     if isinstance(error, IsAFolder | NotAFolder):
         status = 400
+    if isinstance(error, FileError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        status = 507
     if is_for_a_sandbox(request) and isinstance(error, SandboxNotFound | PortUnavailable):
         status, message = (
             502,
@@ -79,7 +83,10 @@ class E2b:
 
     def _app(self, *parts: APIRouter) -> FastAPI:
         app = FastAPI(
-            openapi_url=None, redirect_slashes=False, exception_handlers=dict.fromkeys(ANSWERED, answer)
+            openapi_url=None,
+            redirect_slashes=False,
+            default_response_class=Lenient,
+            exception_handlers=dict.fromkeys(ANSWERED, answer),
         )
         app.state.renting, app.state.runs, app.state.watchers = self._renting, self._runs, self._watchers
         for part in parts:

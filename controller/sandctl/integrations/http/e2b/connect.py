@@ -1,7 +1,6 @@
 """The Connect protocol, as JSON over HTTP/1.1."""
 
 import asyncio
-import json
 import struct
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
@@ -12,12 +11,13 @@ from starlette.requests import Request
 
 from sandctl.errors import FileInTheWay, InvalidArgument, SandboxNotFound, WorkInterrupted
 from sandctl.integrations.http.problems import problem_of
-from sandctl.integrations.http.v1.shapes import Streamed
+from sandctl.integrations.http.v1.shapes import Streamed, as_json
 from sandctl_policy.errors import SandctlError
 
 M = TypeVar("M", bound=BaseModel)
 Json = dict[str, Any]
 PING_EVERY = 30.0
+_LONGEST_MESSAGE = 16 * 1024 * 1024
 _HEAD, _LAST = struct.Struct(">BI"), 2
 _CODES = {
     400: "invalid_argument",
@@ -25,6 +25,7 @@ _CODES = {
     403: "permission_denied",
     404: "not_found",
     429: "resource_exhausted",
+    507: "failed_precondition",
 }
 
 
@@ -56,6 +57,10 @@ async def messages(request: Request, shape: type[M]) -> AsyncIterator[M]:
                 raise InvalidArgument(f"that is not a {shape.__name__} in uncompressed JSON") from None
             del unread[:end]
             yield message
+        if len(unread) > _LONGEST_MESSAGE:
+            raise InvalidArgument(f"a message is at most {_LONGEST_MESSAGE >> 20} MiB; send it in pieces")
+    if unread:
+        raise InvalidArgument("the last message was cut short")
 
 
 async def only_message(request: Request, shape: type[M]) -> M:
@@ -68,7 +73,7 @@ def streamed(events: AsyncGenerator[Json, None], ping: Json | None = None) -> St
     """`ping` is sent through a silence, so that no proxy ends the call."""
 
     def framed(flags: int, content: Json) -> bytes:
-        return _HEAD.pack(flags, len(text := json.dumps(content).encode())) + text
+        return _HEAD.pack(flags, len(text := as_json(content))) + text
 
     async def frames() -> AsyncGenerator[bytes, None]:
         async with aclosing(events):

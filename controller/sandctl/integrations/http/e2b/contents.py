@@ -12,7 +12,8 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 from sandctl.errors import InvalidArgument
 from sandctl.integrations.http.e2b.connect import Json
 from sandctl.integrations.http.e2b.entries import attributes
-from sandctl.integrations.http.e2b.visit import Visiting
+from sandctl.integrations.http.e2b.renting import HOME
+from sandctl.integrations.http.e2b.visit import Visit, Visiting
 from sandctl.integrations.http.v1.files import download, upload
 
 routes = APIRouter()
@@ -88,6 +89,13 @@ class _Form:
             yield name, self._content()
 
 
+async def _past_home(visit: Visit, path: str) -> str:
+    """The limit on the disk goes by a file's path, so a write through the home's link would pass it by."""
+    if path.startswith(f"{HOME}/") and (target := (await visit.box.stat(HOME)).target):
+        return posixpath.join(posixpath.dirname(HOME), target, path.removeprefix(f"{HOME}/"))
+    return path
+
+
 @routes.get("/files")
 async def read(visit: Visiting, path: str) -> Response:
     return download(visit.box, visit.path(path), visit.user)
@@ -98,7 +106,7 @@ async def write(request: Request, visit: Visiting, path: str | None = None) -> l
     async def written(name: str | None, content: AsyncIterator[bytes]) -> Json:
         if not name:
             raise InvalidArgument("name the file, with `path`")
-        await upload(visit.box, whole := visit.path(name), content, None, visit.user)
+        await upload(visit.box, await _past_home(visit, whole := visit.path(name)), content, None, visit.user)
         # A write keeps a file's attributes, and E2B's replaces them.
         if visit.rental.has_metadata:
             await attributes(visit, [whole], metadata)

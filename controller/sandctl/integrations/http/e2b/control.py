@@ -1,6 +1,8 @@
 """The routes that take the API key: making, listing, pausing and killing sandboxes."""
 
 import asyncio
+import re
+import shutil
 import time
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -12,18 +14,21 @@ from pydantic import Field
 
 from sandctl.api.arguments import env_of
 from sandctl.errors import InvalidArgument
+from sandctl.integrations.http.e2b import refusals, templates
+from sandctl.integrations.http.e2b.refusals import MIB, NO_MEMORY, refuse
 from sandctl.integrations.http.e2b.renting import Renting, gone
 from sandctl.integrations.http.problems import problem_of
 from sandctl.integrations.http.v1.shapes import Asked
 from sandctl.store.rentals import Rental
 from sandctl_policy.errors import SandctlError
+from sandctl_policy.sections import Settings
 
 routes = APIRouter()
 LIFE = 300
 # The SDKs choose their features by it.
 _ENVD_VERSION = "0.6.4"
-_DEFAULT_TEMPLATES = ("base", "code-interpreter-v1")
-_MOST_FORKS, _MIB = 100, 1024 * 1024
+_MOST_FORKS = 100
+_PLACE = re.compile(r"\d{13}\.\d{6}-[0-9a-f]{20}")
 Seconds = Annotated[int, Field(ge=0, le=2**31)]
 Json = dict[str, Any]
 
@@ -82,25 +87,14 @@ class Forking(Timed):
     count: int = Field(1, ge=1, le=_MOST_FORKS)
 
 
-def _refuse(*cases: tuple[object, str]) -> None:
-    for is_asked, instead in cases:
-        if is_asked:
-            raise InvalidArgument(instead)
+class Retention(Asked):
+    paused_retention_seconds: int | None
 
 
-_NO_MEMORY = "sandctl keeps a sandbox's files, and not its memory; leave that option out"
-_RETENTION = "the policy decides how long a paused sandbox is kept; change the agent's prune.workspaceDays"
-_VOLUMES = "the policy decides the mounts; change the agent's docker.binds"
-_SECRETS = "the policy gives a sandbox its keys; change credentials"
-_TEMPLATES = "a template is an agent in the policy; build its image with packages or docker.build"
-_NETWORK = "the policy decides a sandbox's network; change the agent's egress.allow"
-
-
-def _refuse_sizes(asked: Sized) -> None:
-    _refuse(
-        (asked.cpu_count, "the policy decides that; change the agent's docker.cpus"),
-        (asked.memory_mb, "the policy decides that; change the agent's docker.memory"),
-    )
+def _settings(renting: Renting, rental: Rental) -> Settings:
+    """An agent may leave the policy before its sandboxes are killed, and those must still be listed."""
+    policy = renting.state.applied.current().policy
+    return policy.agents.get(rental.agent, policy.default_agent).settings
 
 
 def _time(seconds: float) -> str:
@@ -108,7 +102,7 @@ def _time(seconds: float) -> str:
 
 
 def _described(renting: Renting, rental: Rental, *, with_token: bool = True) -> Json:
-    settings = renting.state.applied.current().targets.get(rental.key).settings
+    cpus, memory = refusals.sizes_of(settings := _settings(renting, rental))
     tokens = {
         "envdAccessToken": renting.token(rental.id),
         "trafficAccessToken": renting.traffic_token(rental.id),
@@ -125,9 +119,11 @@ def _described(renting: Renting, rental: Rental, *, with_token: bool = True) -> 
         "expiresAt": None,
         "pausedRetentionSeconds": None,
         "metadata": rental.metadata,
-        "cpuCount": -int(-settings["docker.cpus"] // 1),
-        "memoryMB": settings["docker.memory"] // _MIB,
-        "diskSizeMB": (settings["disk"] or 0) // _MIB,
+        "cpuCount": cpus,
+        "memoryMB": memory,
+        "diskSizeMB": (settings["disk"] or 0) // MIB,
+        "allowInternetAccess": refusals.is_online(settings),
+        "network": {"allowPublicTraffic": False},
         "lifecycle": {
             "autoResume": rental.resumes_on_use,
             "onTimeout": "pause" if rental.pauses_at_end else "kill",
@@ -136,43 +132,25 @@ def _described(renting: Renting, rental: Rental, *, with_token: bool = True) -> 
     }
 
 
-def _snapshot_named(renting: Renting, request: Request, wanted: str) -> Rental | None:
-    found = renting.of(request.auth, snapshots=True)
-    return max(
-        (one for one in found if wanted in (one.id, one.name)), key=lambda one: one.started_at, default=None
-    )
-
-
 @routes.post("/sandboxes", status_code=201)
 @routes.post("/v2/sandboxes", status_code=201)
 async def create(asked: Wanted, request: Request, renting: Rents) -> Json:
-    key, policy = request.auth, renting.state.applied.current().policy
-    agent = asked.template
-    if origin := _snapshot_named(renting, request, asked.template):
-        agent = origin.agent
-    elif agent in _DEFAULT_TEMPLATES and agent not in policy.agents:
-        agent = next(iter(key.agents)) if len(key.agents or ()) == 1 else policy.default_agent.id
-    if agent not in policy.agents or not key.reaches(agent):
-        known = ", ".join(filter(key.reaches, policy.agents))
-        raise HTTPException(
-            404, f"template {asked.template[:64]} was not found; a template is an agent's id: {known}"
-        )
-    settings = policy.agents[agent].settings
-    is_online = bool(settings["egress.allow"]) or settings["docker.network"] != "none"
-    _refuse_sizes(asked)
-    _refuse(
-        # Some SDKs send true unasked, so that can only mean what the policy allows.
-        (asked.allow_internet_access is False and is_online, _NETWORK),
-        (asked.network and asked.network != {"allowPublicTraffic": False}, _NETWORK),
+    agent, origin = templates.resolve(renting, key := request.auth, asked.template)
+    settings = renting.state.applied.current().policy.agents[agent].settings
+    refusals.require_sizes(settings, asked.cpu_count, asked.memory_mb)
+    refusals.require_network(
+        settings, {"allow_internet_access": asked.allow_internet_access, **(asked.network or {})}
+    )
+    refuse(
         (
             not asked.secure,
             "every sandbox needs its token, which the SDKs send by themselves; leave out `secure`",
         ),
-        (asked.auto_pause_memory, _NO_MEMORY),
-        (asked.paused_retention_seconds, _RETENTION),
+        (asked.auto_pause_memory, NO_MEMORY),
+        (asked.paused_retention_seconds, refusals.RETENTION),
         (asked.mcp, "the policy gives a sandbox its tools; change mcpServers"),
-        (asked.iam, _SECRETS),
-        (asked.volume_mounts, _VOLUMES),
+        (asked.iam, refusals.SECRETS),
+        (asked.volume_mounts, refusals.VOLUMES),
     )
     like = Rental(
         "",
@@ -201,6 +179,7 @@ def _page(
     def place(rental: Rental) -> str:
         return f"{rental.started_at:020.6f}-{rental.id}"
 
+    refuse((after and not _PLACE.fullmatch(after), "that is no page's token; pass one that a list gave"))
     rest = [one for one in found if not after or (place(one) < after if newest_first else place(one) > after)]
     rest.sort(key=place, reverse=newest_first)
     if len(rest) > limit:
@@ -226,13 +205,14 @@ async def list_sandboxes(
     after: After = None,
     limit: Limit = 100,
 ) -> list[Json]:
+    refuse((set(state.split(",")) - {"running", "paused"}, "a state is running or paused"))
     wanted = {unquote(name): unquote(value) for name, value in parse_qsl(metadata, keep_blank_values=True)}
     found = [
         one
         for one in renting.of(request.auth)
         if wanted.items() <= one.metadata.items()
         and ("paused" if one.is_paused else "running") in state.split(",")
-        and template in (None, one.template)
+        and template in (None, one.template, one.agent)
         and not (since and one.started_at < since.timestamp())
     ]
     page = _page(found, response, after, limit, newest_first=order == "desc")
@@ -261,8 +241,9 @@ async def set_timeout(rental: Owned, asked: Timed, renting: Rents) -> None:
 @routes.post("/v2/sandboxes/{sandbox}/connect")
 @routes.post("/sandboxes/{sandbox}/resume", status_code=201)
 async def connect(rental: Owned, renting: Rents, asked: Connecting | None = None) -> Json:
-    _refuse_sizes(asked := asked or Connecting())
-    _refuse((asked.memory and rental.is_paused, _NO_MEMORY))
+    asked = asked or Connecting()
+    refusals.require_sizes(_settings(renting, rental), asked.cpu_count, asked.memory_mb)
+    refuse((asked.memory and rental.is_paused, NO_MEMORY))
     rental.pauses_at_end |= asked.auto_pause
     await renting.resume(rental, asked.timeout)
     return _described(renting, rental)
@@ -270,7 +251,7 @@ async def connect(rental: Owned, renting: Rents, asked: Connecting | None = None
 
 @routes.post("/sandboxes/{sandbox}/pause", status_code=204)
 async def pause(rental: Owned, renting: Rents, asked: Keeping | None = None) -> None:
-    _refuse((asked and asked.memory, _NO_MEMORY))
+    refuse((asked and asked.memory, NO_MEMORY))
     if rental.is_paused:
         raise HTTPException(409, "it is paused already")
     if (
@@ -290,11 +271,15 @@ async def pause(rental: Owned, renting: Rents, asked: Keeping | None = None) -> 
 @routes.post("/sandboxes/{sandbox}/fork", status_code=201)
 async def fork(rental: Owned, asked: Forking, renting: Rents) -> list[Json]:
     outcomes: list[Json] = []
+    first = None
     for _ in range(asked.count):
+        # The rest are copies of the first, so that all have the files of one moment.
+        origin = first if first and renting.find(first.id) else rental
         try:
             made = await renting.make(
-                replace(rental, ends_at=time.time() + asked.timeout, made_by=None), rental
+                replace(rental, ends_at=time.time() + asked.timeout, made_by=None), origin
             )
+            first = first or made
             outcomes.append({"sandbox": _described(renting, made)})
         except SandctlError as error:
             outcomes.append({"error": {"code": problem_of(error).status, "message": str(error)}})
@@ -302,16 +287,21 @@ async def fork(rental: Owned, asked: Forking, renting: Rents) -> list[Json]:
 
 
 def _as_snapshot(rental: Rental) -> Json:
-    return {"snapshotID": rental.id, "names": [rental.name] if rental.name else []}
+    name = templates.snapshot_id(rental)
+    return {"snapshotID": name, "names": [name] if rental.name else []}
 
 
 @routes.post("/sandboxes/{sandbox}/snapshots", status_code=201)
-async def snapshot(rental: Owned, asked: Keeping, renting: Rents) -> Json:
-    _refuse((asked.memory, _NO_MEMORY))
+async def snapshot(rental: Owned, asked: Keeping, request: Request, renting: Rents) -> Json:
+    refuse((asked.memory, NO_MEMORY))
     like = replace(
         rental, ends_at=None, env={}, metadata={}, snapshot_of=rental.id, name=asked.name, made_by=None
     )
-    return _as_snapshot(await renting.make(like, rental))
+    made = await renting.make(like, rental)
+    await asyncio.gather(
+        *map(renting.kill, templates.snapshots_named(renting, request.auth, templates.snapshot_id(made))[1:])
+    )
+    return _as_snapshot(made)
 
 
 @routes.get("/snapshots")
@@ -327,16 +317,23 @@ async def snapshots(
     found = [
         one
         for one in renting.of(request.auth, snapshots=True)
-        if of in (None, one.snapshot_of) and name in (None, one.name, one.id)
+        if of in (None, one.snapshot_of)
+        and name in (None, whole := templates.snapshot_id(one), whole.partition(":")[0])
     ]
     return list(map(_as_snapshot, _page(found, response, after, limit, newest_first=True)))
 
 
-@routes.delete("/templates/{template}", status_code=204)
+@routes.get("/templates/aliases/{template:path}")
+async def find_template(template: str, request: Request, renting: Rents) -> Json:
+    templates.resolve(renting, request.auth, template)
+    return {"templateID": template, "public": False}
+
+
+@routes.delete("/templates/{template:path}", status_code=204)
 async def remove_snapshot(template: str, request: Request, renting: Rents) -> None:
-    if (found := _snapshot_named(renting, request, template)) is None:
+    if not (found := templates.snapshots_named(renting, request.auth, template)):
         raise HTTPException(404, "there is no such snapshot")
-    await renting.kill(found)
+    await asyncio.gather(*map(renting.kill, found))
 
 
 @routes.get("/sandboxes/{sandbox}/metrics")
@@ -345,39 +342,42 @@ async def metrics(rental: Owned, renting: Rents, start: int = 0, end: int | None
     box, sizes, began = renting.box(rental), _described(renting, rental), time.time()
     if rental.is_paused or start > began or (end is not None and end < int(began)):
         return []
-    before = await box.usage()
+    before, since = await box.usage(), time.time()
     await asyncio.sleep(0.1)
     now, taken = await box.usage(), time.time()
-    busy = ((now.cpu_seconds or 0) - (before.cpu_seconds or 0)) / (taken - began) / (sizes["cpuCount"] or 1)
+    busy = ((now.cpu_seconds or 0) - (before.cpu_seconds or 0)) / (taken - since) / (sizes["cpuCount"] or 1)
     return [
         {
-            "timestamp": _time(taken),
-            "timestampUnix": int(taken),
+            "timestamp": _time(int(began)),
+            "timestampUnix": int(began),
             "cpuCount": sizes["cpuCount"],
             "cpuUsedPct": 100 * busy,
             "memUsed": now.memory or 0,
             "memTotal": now.memory_limit or 0,
             "memCache": 0,
             "diskUsed": now.disk or 0,
-            "diskTotal": now.disk_limit or 0,
+            "diskTotal": now.disk_limit or shutil.disk_usage(renting.state.folder).total,
         }
     ]
 
 
-@routes.put("/sandboxes/{sandbox}/network")
-async def change_network(rental: Owned) -> None:
-    raise InvalidArgument(_NETWORK)
+@routes.put("/sandboxes/{sandbox}/network", status_code=204)
+async def change_network(rental: Owned, asked: Json, renting: Rents) -> None:
+    refusals.require_network(_settings(renting, rental), asked)
 
 
-@routes.put("/sandboxes/{sandbox}/paused-retention")
-async def change_retention(rental: Owned) -> None:
-    raise InvalidArgument(_RETENTION)
+@routes.put("/sandboxes/{sandbox}/paused-retention", status_code=204)
+async def change_retention(rental: Owned, asked: Retention, renting: Rents) -> None:
+    is_limited = _settings(renting, rental)["prune.workspaceDays"]
+    refuse((asked.paused_retention_seconds is not None or is_limited, refusals.RETENTION))
 
 
 @routes.api_route("/{rest:path}", methods=["GET", "POST", "PUT", "PATCH", "DELETE"])
 async def anything_else(rest: str) -> None:
     start = rest.split("/")[:2]
-    _refuse(
-        ("templates" in start, _TEMPLATES), ("volumes" in start, _VOLUMES), ("secrets" in start, _SECRETS)
+    refuse(
+        ("templates" in start, refusals.TEMPLATES),
+        ("volumes" in start, refusals.VOLUMES),
+        ("secrets" in start, refusals.SECRETS),
     )
     raise InvalidArgument("sandctl does not offer this call of E2B's")

@@ -1,19 +1,22 @@
 """A file as E2B describes it. Its metadata is in extended attributes, where programs in the sandbox expect it."""
 
 import json
+import os
 import posixpath
 import stat
 from contextlib import suppress
+from dataclasses import replace
 from datetime import UTC, datetime
 
-from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic import BaseModel, FiniteFloat, TypeAdapter, ValidationError
 
 from sandctl.api.execution import Execution, Invocation
 from sandctl.api.output import MAX_OUTPUT, collect
 from sandctl.channel import bootstrap
 from sandctl.channel.entries import FileInfo
-from sandctl.errors import FileError, InvalidArgument
+from sandctl.errors import FileError, InvalidArgument, NotAFolder, file_error
 from sandctl.integrations.http.e2b.connect import Json
+from sandctl.integrations.http.e2b.renting import HOME
 from sandctl.integrations.http.e2b.visit import OWN_USER, Visit
 
 _TYPES = {"file": "FILE_TYPE_FILE", "dir": "FILE_TYPE_DIRECTORY", "symlink": "FILE_TYPE_SYMLINK"}
@@ -24,6 +27,8 @@ class _Attributes(BaseModel):
     owner: str = ""
     group: str = ""
     metadata: dict[str, str] = {}
+    link: str | None = None
+    modified: FiniteFloat = 0
 
 
 _BY_PATH = TypeAdapter(dict[str, _Attributes])
@@ -50,8 +55,13 @@ async def attributes(
 
 
 async def entries_of(visit: Visit, infos: list[FileInfo]) -> list[Json]:
-    entries, known = [], await attributes(visit, [info.path for info in infos]) if infos else {}
-    for info in infos:
+    # In sandctl's images the home is a link, but programs take it for a folder.
+    paths = [f"{HOME}/" if info.path == HOME else info.path for info in infos]
+    entries, known = [], await attributes(visit, paths) if infos else {}
+    for path, info in zip(paths, infos, strict=True):
+        if info.path == HOME:
+            info = await visit.box.stat(HOME, user=visit.user)
+            info = replace(info, target=None)
         kind = info.kind
         if kind == "symlink":
             with suppress(FileError):
@@ -65,7 +75,7 @@ async def entries_of(visit: Visit, infos: list[FileInfo]) -> list[Json]:
                 "size": info.size,
                 "mode": info.mode,
                 "permissions": stat.filemode(info.mode | _BITS.get(info.kind, 0)),
-                **known.get(info.path, _Attributes()).model_dump(),
+                **known.get(path, _Attributes()).model_dump(include={"owner", "group", "metadata"}),
                 "modifiedTime": datetime.fromtimestamp(min(max(info.modified, 0), 2**37), UTC).isoformat(),
                 **({"symlinkTarget": target, "isSymlink": True} if target else {}),
             }
@@ -73,5 +83,19 @@ async def entries_of(visit: Visit, infos: list[FileInfo]) -> list[Json]:
     return entries
 
 
+async def info_of(visit: Visit, path: str) -> FileInfo:
+    """Unlike `stat`, it also finds a link that leads nowhere."""
+    try:
+        return await visit.box.stat(path, user=visit.user)
+    except NotAFolder:
+        failure = file_error("ENOENT", path)
+    except FileError as error:
+        failure = error
+    if not ((found := (await attributes(visit, [path])).get(path)) and found.link):
+        raise failure
+    size = len(os.fsencode(found.link))
+    return FileInfo(posixpath.basename(path), path, "symlink", size, 0o777, found.modified, found.link)
+
+
 async def entry_of(visit: Visit, path: str) -> Json:
-    return {"entry": (await entries_of(visit, [await visit.box.stat(path, user=visit.user)]))[0]}
+    return {"entry": (await entries_of(visit, [await info_of(visit, path)]))[0]}

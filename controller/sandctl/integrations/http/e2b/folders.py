@@ -44,7 +44,8 @@ async def list_dir(asked: Listing, visit: Visiting) -> Json:
             if len(found) > _MOST_ENTRIES:
                 raise InvalidArgument(f"it has over {_MOST_ENTRIES:,} entries; list less of it")
             if info.is_dir and depth > 1:
-                await walk(info.path, depth - 1)
+                with suppress(FileMissing):  # it has gone since
+                    await walk(info.path, depth - 1)
 
     await walk(visit.path(asked.path), min(asked.depth, 200))
     return {"entries": await entries_of(visit, found)}

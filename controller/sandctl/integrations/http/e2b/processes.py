@@ -97,9 +97,11 @@ async def _invocation(visit: Visit, asked: Start, timeout: float | None) -> Invo
     config, cwd = asked.process, visit.path(asked.process.cwd or ".")
     if config.cwd:
         try:
-            await visit.box.stat(f"{cwd}/.", user=visit.user)
+            found = await visit.box.stat(cwd, user=visit.user)
         except FileError:
             raise InvalidArgument(f"cwd '{cwd}' does not exist") from None
+        if not found.is_dir:
+            raise InvalidArgument(f"cwd '{cwd}' is not a folder")
     argv, env = [*TELL_PID, cwd, config.cmd, *config.args], visit.env | config.envs
     plain = (
         replace(
@@ -148,6 +150,8 @@ async def list_runs(visit: Visiting, runs: Running) -> Json:
 
 
 async def _type(run: Run, typed: Typed) -> None:
+    if not (await run.stream._started()).invocation.interactive:
+        raise InvalidArgument("the command takes no input; start it with `stdin` true")
     if not await run.stream.write(typed.stdin + typed.pty):
         raise InvalidArgument("its stdin is closed")
 
@@ -190,5 +194,7 @@ async def send_signal(asked: Signalling, visit: Visiting, runs: Running) -> Json
 
 @routes.post("/Update")
 async def resize(asked: Resizing, visit: Visiting, runs: Running) -> Json:
-    await AsyncTerminal(_chosen(runs, visit, asked).stream).resize(asked.pty.size.cols, asked.pty.size.rows)
+    if not (run := _chosen(runs, visit, asked)).has_terminal:
+        raise InvalidArgument("only a terminal has a size")
+    await AsyncTerminal(run.stream).resize(asked.pty.size.cols, asked.pty.size.rows)
     return {}

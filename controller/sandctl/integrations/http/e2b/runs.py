@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator
 from contextlib import suppress
 
 from sandctl.api.streaming import AsyncStream
-from sandctl.errors import InvalidArgument, ProcessNotFound, ProtocolError, WorkInterrupted
+from sandctl.errors import InvalidArgument, ProcessNotFound, SandboxFailed, WorkInterrupted
 from sandctl.integrations.http.e2b.connect import DeadlinePassed, Json
 from sandctl.waiting import Changes
 from sandctl_policy.errors import SandctlError
@@ -14,6 +14,7 @@ from sandctl_policy.errors import SandctlError
 # Programs use the pid inside the sandbox too, so it is the real one.
 TELL_PID = ["/bin/sh", "-c", 'echo $$; cd "$0" || exit 126; exec "$@"']
 _MOST_UNREAD, _LONGEST_PID, _SIGNALLED = 8, 32, 128
+_LONGEST_WARNING = 1024 * 1024
 
 
 class Run:
@@ -24,25 +25,35 @@ class Run:
     def __init__(self, stream: AsyncStream, config: Json, tag: str | None, *, has_terminal: bool) -> None:
         self.stream, self.config, self.tag = stream, config, tag
         self.was_signalled = False
-        self._has_terminal = has_terminal
+        self.has_terminal = has_terminal
         self._listeners: dict[object, list[Json | SandctlError]] = {}
         self._changes = Changes()
         self._early: list[Json] = []
 
     def _data(self, name: str, data: bytes) -> Json:
-        return {"data": {"pty" if self._has_terminal else name: base64.b64encode(data).decode()}}
+        return {"data": {"pty" if self.has_terminal else name: base64.b64encode(data).decode()}}
 
     async def start(self) -> None:
-        said = b""
+        said, warned = b"", b""
         async for output in self.stream:
-            said += output.data
-            if b"\n" in said or len(said) > _LONGEST_PID:
+            if output.stream == "stderr":  # the loader may warn before the shell runs
+                warned += output.data
+            else:
+                said += output.data
+            if b"\n" in said or len(said) > _LONGEST_PID or len(warned) > _LONGEST_WARNING:
                 break
         first, _, rest = said.partition(b"\n")
         if not (first.strip().isdigit() and len(first) < _LONGEST_PID):
             await self.stream.close()
-            raise ProtocolError(f"the command did not start: {said[:200].decode(errors='replace')!r}")
-        self.pid, self._early = int(first), [self._data("stdout", rest)] if rest else []
+            if self.stream.timed_out:
+                raise DeadlinePassed("the command ran out of time before it started")
+            raise SandboxFailed(
+                f"the command did not start: {(warned + said)[:200].decode(errors='replace')!r}"
+            )
+        self.pid = int(first)
+        self._early = [
+            self._data(name, data) for name, data in (("stderr", warned), ("stdout", rest)) if data
+        ]
 
     def join(self) -> AsyncGenerator[Json, None]:
         """It hears all from this moment on. It must be iterated at once."""

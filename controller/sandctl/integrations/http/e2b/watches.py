@@ -12,7 +12,7 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from sandctl.api.watching import AsyncWatch
 from sandctl.errors import FileError, InvalidArgument
 from sandctl.integrations.http.e2b.connect import Json, only_message, streamed
-from sandctl.integrations.http.e2b.entries import entry_of
+from sandctl.integrations.http.e2b.entries import entries_of
 from sandctl.integrations.http.e2b.visit import Visit, Visiting
 from sandctl.integrations.http.v1.shapes import Asked
 from sandctl_policy.errors import SandctlError
@@ -25,7 +25,10 @@ _EVENTS = {
     "renamed": "RENAME",
     "described": "CHMOD",
 }
+_GOING = ("removed", "renamed")
 _MOST_UNREAD, _MOST_WATCHERS = 10_000, 32
+# How long what a client has just done may take to arrive.
+_LAG = 0.05
 
 
 class Watching(Asked):
@@ -45,14 +48,24 @@ def _watch(visit: Visit, asked: Watching) -> AsyncWatch:
     return visit.box.watch(visit.path(asked.path), recursive=asked.recursive, user=visit.user)
 
 
-async def _changes(visit: Visit, asked: Watching, watch: AsyncWatch) -> AsyncGenerator[Json, None]:
+async def _changes(watch: AsyncWatch) -> AsyncGenerator[tuple[str, str], None]:
     while line := await watch._line():
-        kind, name = line
-        change = {"name": name, "type": f"EVENT_TYPE_{_EVENTS[kind]}"}
-        if asked.include_entry and kind not in ("removed", "renamed"):
-            with suppress(FileError):  # it has gone since
-                change |= await entry_of(visit, posixpath.join(visit.path(asked.path), name))
-        yield change
+        yield line
+
+
+async def _events(visit: Visit, asked: Watching, changes: list[tuple[str, str]]) -> list[Json]:
+    """An entry is of the file as it is now."""
+    names = {name for kind, name in changes if asked.include_entry and kind not in _GOING}
+    infos = {}
+    for name in names:
+        with suppress(FileError):  # it has gone since
+            infos[name] = await visit.box.stat(posixpath.join(visit.path(asked.path), name), user=visit.user)
+    entries = dict(zip(infos, await entries_of(visit, list(infos.values())), strict=True))
+    return [
+        {"name": name, "type": f"EVENT_TYPE_{_EVENTS[kind]}"}
+        | ({"entry": entries[name]} if name in entries and kind not in _GOING else {})
+        for kind, name in changes
+    ]
 
 
 @routes.post("/WatchDir")
@@ -60,8 +73,8 @@ async def watch_dir(request: Request, visit: Visiting) -> Response:
     async def events() -> AsyncGenerator[Json, None]:
         async with _watch(visit, asked := await only_message(request, Watching)) as watch:
             yield {"start": {}}
-            async for change in _changes(visit, asked, watch):
-                yield {"filesystem": change}
+            async for change in _changes(watch):
+                yield {"filesystem": (await _events(visit, asked, [change]))[0]}
 
     return streamed(events(), {"keepalive": {}})
 
@@ -71,10 +84,10 @@ class Polled:
     """A watch whose client comes back for what it has seen."""
 
     sandbox: str
+    asked: Watching
     task: asyncio.Task[None]
-    unread: list[Json] = field(default_factory=list)
-    lag: float = 0
-    """How long what its client has just done may take to arrive."""
+    unread: list[tuple[str, str]]
+    reading: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 def _polled(request: Request) -> dict[str, Polled]:
@@ -83,7 +96,7 @@ def _polled(request: Request) -> dict[str, Polled]:
 
 @routes.post("/CreateWatcher")
 async def create_watcher(asked: Watching, request: Request, visit: Visiting) -> Json:
-    watchers, name, unread = _polled(request), token_hex(8), list[Json]()
+    watchers, name, unread = _polled(request), token_hex(8), list[tuple[str, str]]()
     for dead in [other for other, one in watchers.items() if not visit.renting.find(one.sandbox)]:
         watchers.pop(dead).task.cancel()
     if sum(one.sandbox == visit.rental.id for one in watchers.values()) >= _MOST_WATCHERS:
@@ -92,14 +105,12 @@ async def create_watcher(asked: Watching, request: Request, visit: Visiting) -> 
 
     async def gather() -> None:
         async with watch:
-            async for change in _changes(visit, asked, watch):
+            async for change in _changes(watch):
                 unread.append(change)
                 if len(unread) > _MOST_UNREAD:
                     raise InvalidArgument(f"the watch ended with over {_MOST_UNREAD:,} unread events")
 
-    watchers[name] = Polled(
-        visit.rental.id, asyncio.create_task(gather()), unread, 0.2 if asked.include_entry else 0.02
-    )
+    watchers[name] = Polled(visit.rental.id, asked, asyncio.create_task(gather()), unread)
     return {"watcherId": name}
 
 
@@ -112,9 +123,12 @@ def _chosen(request: Request, visit: Visit, asked: Watcher) -> Polled:
 @routes.post("/GetWatcherEvents")
 async def watcher_events(asked: Watcher, request: Request, visit: Visiting) -> Json:
     polled = _chosen(request, visit, asked)
-    await asyncio.sleep(polled.lag)
-    events, polled.unread[:] = polled.unread.copy(), []
-    if not events and polled.task.done() and isinstance(error := polled.task.exception(), SandctlError):
+    await asyncio.sleep(_LAG)
+    async with polled.reading:
+        events = await _events(visit, polled.asked, polled.unread.copy())
+        del polled.unread[: len(events)]  # only now, so that a call that fails loses none
+    has_ended = polled.task.done() and not (polled.task.cancelled() or events or polled.unread)
+    if has_ended and isinstance(error := polled.task.exception(), SandctlError):
         raise error
     return {"events": events}
 

@@ -1,12 +1,13 @@
 """What the routes' bodies and answers have in common."""
 
+import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict, field_validator
 from pydantic.alias_generators import to_camel
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from sandctl.integrations.http.problems import Problem, problem_of
@@ -19,10 +20,28 @@ Name = Annotated[str, BeforeValidator(lambda text: text.encode(errors="replace")
 """A file's name need not be UTF-8, but JSON must."""
 
 
+def as_json(content: object) -> bytes:
+    """A name, or what a cell prints, may hold what UTF-8 can't spell. That becomes a question mark."""
+    return json.dumps(content, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
+
+
+class Lenient(JSONResponse):
+    def render(self, content: object) -> bytes:
+        return as_json(content)
+
+
 class Asked(BaseModel):
     """A field that would have no effect, such as an image, is refused."""
 
     model_config = ConfigDict(alias_generator=to_camel, extra="forbid", strict=True)
+
+    @field_validator("*")
+    @classmethod
+    def _has_whole_names(cls, value: object) -> object:
+        """No answer could repeat a name that holds half a character."""
+        if isinstance(value, dict) and any(name != name.encode(errors="replace").decode() for name in value):
+            raise ValueError("a name in it is not Unicode")
+        return value
 
 
 class Told(BaseModel):
