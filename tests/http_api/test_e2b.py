@@ -371,6 +371,8 @@ def test_the_async_sdk_streams_through_an_edit_of_the_policy(url, declare):
     async def use():
         sandbox, seen = await AsyncSandbox.create(), asyncio.Queue()
         watch = await sandbox.files.watch_dir(".", seen.put_nowait)
+        with pytest.raises(e2b.InvalidArgumentException):
+            await sandbox.files.watch_dir("/etc/passwd", seen.put_nowait)
         long = await sandbox.commands.run(
             "seq 3; until test -e go; do sleep 0.05; done; seq 4 6", background=True
         )

@@ -9,7 +9,14 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from starlette.requests import Request
 
-from sandctl.errors import FileInTheWay, InvalidArgument, SandboxNotFound, WorkInterrupted
+from sandctl.errors import (
+    FileInTheWay,
+    InvalidArgument,
+    IsAFolder,
+    NotAFolder,
+    SandboxNotFound,
+    WorkInterrupted,
+)
 from sandctl.integrations.http.problems import problem_of
 from sandctl.integrations.http.v1.shapes import Streamed, as_json
 from sandctl_policy.errors import SandctlError
@@ -38,6 +45,8 @@ def code_of(status: int, error: Exception | None = None) -> str:
         return "unavailable"
     if isinstance(error, FileInTheWay | DeadlinePassed):
         return "already_exists" if isinstance(error, FileInTheWay) else "deadline_exceeded"
+    if isinstance(error, IsAFolder | NotAFolder):
+        return "invalid_argument"
     return _CODES.get(status, "failed_precondition" if status < 500 else "unavailable")
 
 
