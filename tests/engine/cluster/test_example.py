@@ -1,5 +1,6 @@
 """examples/kubernetes, with only its images' names changed."""
 
+
 import pytest
 
 from sandctl.engine.capture import capture
