@@ -1,6 +1,5 @@
 """examples/kubernetes, with only its images' names changed."""
 
-
 import pytest
 
 from sandctl.engine.capture import capture
