@@ -1,0 +1,1 @@
+"""Sandboxes under constant use and random mishaps. scripts/soak runs it."""
