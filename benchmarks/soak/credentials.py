@@ -3,6 +3,7 @@
 import http.server
 import os
 import random
+import re
 import secrets
 import ssl
 import subprocess
@@ -87,7 +88,8 @@ class Credentials(Part):
         result = box.exec(f"env; cat /proc/[0-9]*/environ; {request} >answer && cat answer", timeout=60)
         self._rig.tally.check(self._secret not in result.stdout + result.stderr, "a sandbox saw the value")
         if result.exit_code:
-            raise CallFailed(f"exit code {result.exit_code}")
+            status = re.search(r"returned error: (\d+)", result.stderr)
+            raise CallFailed(f"status {status[1]}" if status else f"exit code {result.exit_code}")
         self._rig.tally.check("\nseen " in result.stdout, "a sandbox got an answer that is not the server's")
         self._rig.tally.count("credentials", "answers")
 

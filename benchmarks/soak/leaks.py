@@ -37,7 +37,7 @@ def _api_servers(rig: Rig) -> list[int]:
 
 
 def at_rest(rig: Rig) -> dict[str, Held]:
-    rig.settle()
+    rig.settle(is_at_rest=True)
     for session in rig.sessions:
         rig.manager.get(session=session).exec("true")
     time.sleep(3)
@@ -61,7 +61,7 @@ def compare(rig: Rig, before: dict[str, Held], after: dict[str, Held]) -> list[s
 
 
 def take_down(rig: Rig) -> None:
-    rig.settle()
+    rig.settle(is_at_rest=True)
     with closing(docker.from_env().api) as api:
         found, declared = len(api.containers(all=True)), len(rig.sandbox["sessions"])
         rig.tally.check(found == declared, f"there are {found} containers for {declared} sandboxes")

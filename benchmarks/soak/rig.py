@@ -13,7 +13,7 @@ from bench import Instance
 from sandctl import SandboxManager, SandctlError
 from soak.tally import Tally
 
-PATIENCE = 180
+PATIENCE = 300
 T = TypeVar("T")
 Action = Callable[[], None]
 
@@ -86,9 +86,16 @@ class Rig:
         with self.log.open("a") as log:
             self.watcher = subprocess.Popen(self.one.command("watch"), stderr=log)
 
-    def settle(self) -> None:
+    def settle(self, *, is_at_rest: bool = False) -> None:
+        """Under load some snapshot is nearly always due, so those count only at rest."""
+
+        def is_settled() -> bool:
+            return not any(
+                is_at_rest or one["resource"] != "snapshot" for one in self.manager.plan()["actions"]
+            )
+
         try:
-            wait_for("the plan to be empty", lambda: not self.manager.plan()["actions"])
+            wait_for("the plan to be empty", is_settled)
         except Stuck as error:
             raise Stuck(f"{error}:\n{self.command('status').stdout}{self.command('plan').stdout}") from None
 
