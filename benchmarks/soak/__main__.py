@@ -60,7 +60,7 @@ def main() -> None:
         rig.log.touch()
         # Before the engine starts, since docker-26 sees no later mount.
         subprocess.run(["mount", "-t", "tmpfs", "-o", "size=128m", "soak", rig.disk], check=True)
-        stack.callback(subprocess.run, ["umount", "--lazy", rig.disk], check=False)
+        stack.callback(lambda: subprocess.run(["umount", "--lazy", rig.disk], check=False))
         stack.callback(engine.stop)
         engine.start()
         lines = _soak(rig, engine, arguments)

@@ -9,6 +9,7 @@ import ssl
 import subprocess
 import threading
 import time
+from pathlib import Path
 from typing import Any
 
 import trustme
@@ -95,8 +96,9 @@ class Credentials(Part):
 
     def verify(self) -> None:
         rig = self._rig
+        self.call()  # at rest, nothing excuses a failure
         # By another process: closing a database here would drop the locks that this one's SQLite holds on it.
-        search = [
+        search: list[str | Path] = [
             "grep",
             "-rlsF",
             "--devices=skip",

@@ -102,6 +102,8 @@ class HttpApi(Part):
                 self._rig.tally.faults.append(f"a long stream broke: {error!r}")
 
     def verify(self) -> None:
+        for load in self.loads:  # at rest, nothing excuses a failure
+            load()
         self._journal.compare(RENTED, "".join(self._sdk.stream("cat log || true")))
         self._rig.tally.require("acknowledged writes", BY_EXEC, BY_STREAM, BY_SDK)
         self._rig.manager.remove(RENTED, purge=True, now=True)

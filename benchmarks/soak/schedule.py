@@ -38,8 +38,8 @@ class Soak:
         writers = Writers(rig, journal)
         self._mishaps = mishaps = Mishaps(rig, engine, writers)
         rollouts, self._api = Rollouts(rig, writers, mishaps), HttpApi(rig, journal, mishaps)
-        # Snapshots are verified last, since that restores the files which the others look at.
-        self._parts = [writers, rollouts, self._api, Credentials(rig), Snapshots(rig)]
+        # They are verified in this order. The API adds to the writers' logs, and snapshots are restored over them.
+        self._parts = [self._api, writers, rollouts, Credentials(rig), Snapshots(rig)]
         for part in self._parts:
             stack.callback(part.close)
         owners = (mishaps, rollouts, self._api)
