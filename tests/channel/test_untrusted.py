@@ -166,3 +166,12 @@ def test_an_archive_header_that_never_ends_is_refused(tmp_path):
             str(tmp_path),
             2**50,
         )
+
+
+def test_a_size_that_no_content_follows_makes_no_room_for_a_header(tmp_path):
+    folder, header = tarfile.TarInfo("folder"), tarfile.TarInfo("x")
+    folder.type, folder.size = tarfile.DIRTYPE, 2**30
+    header.type, header.size = tarfile.GNUTYPE_LONGNAME, 2**23
+    pieces = [folder.tobuf(tarfile.GNU_FORMAT), header.tobuf(tarfile.GNU_FORMAT), b"a" * header.size]
+    with pytest.raises(ProtocolError, match="oversized"):
+        unpack(iter(pieces), str(tmp_path), 2**40)

@@ -79,7 +79,8 @@ def unpack(chunks: Iterator[bytes], target: str, most_bytes: int) -> list[str]:
                 most_bytes -= max(member.size, 0) + _ENTRY_COST
                 if most_bytes < 0:
                     raise file_error("EFBIG", target, "the folder is larger than max_bytes")
-                source.allowed = max(member.size, 0) + _MOST_HEADER
+                # Not `member.size`, which a folder or a link may claim although no content follows it.
+                source.allowed = max(min(member.size, archive.offset - source.tell()), 0) + _MOST_HEADER
                 if not _place_if_nameable(source, member, root) and len(skipped) < _MOST_REPORTED:
                     skipped.append(os.path.normpath(member.name))
                 # Both would otherwise grow with the archive.
