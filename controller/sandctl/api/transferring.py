@@ -41,7 +41,7 @@ def _written_whole(path: str) -> Iterator[IO[bytes]]:
                 raise InvalidArgument(f"{path} would not be what its name says; end it in .tar or .tar.gz")
             stack.callback(os.close, folder := os.open(os.path.dirname(path), os.O_RDONLY | os.O_DIRECTORY))
             temporary = stack.enter_context(replacing(folder, os.path.basename(path)))
-            file = stack.enter_context(new_file(folder, temporary, 0o600))
+            file = stack.enter_context(new_file(folder, temporary, 0o600, buffered=True))
             with ExitStack() as inner:
                 is_packed = path.endswith((".gz", ".tgz"))
                 yield (

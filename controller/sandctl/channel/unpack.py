@@ -209,6 +209,10 @@ def replacing(folder: int, name: str) -> Iterator[str]:
         raise
 
 
-def new_file(folder: int, name: str, mode: int) -> IO[bytes]:
-    """Never set-uid, whatever the sandbox says. It has no buffer, so write to it with `write_all`."""
-    return open(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode & 0o777, dir_fd=folder), "wb", 0)
+def new_file(folder: int, name: str, mode: int, *, buffered: bool = False) -> IO[bytes]:
+    """Creates a file that is never set-uid, whatever the sandbox says.
+
+    Unless it is `buffered`, its `write` may take only part of the data, so use `write_all`.
+    """
+    descriptor = os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode & 0o777, dir_fd=folder)
+    return open(descriptor, "wb", -1 if buffered else 0)
