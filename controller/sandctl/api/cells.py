@@ -71,10 +71,8 @@ class Cell:
 
     async def run(self) -> AsyncGenerator[Happening, None]:
         """To close it early interrupts the cell."""
-        entry, has_failed = (
-            Entry(self.router, self.key, Subject("command", ["run_code", self.code]), self.env),
-            False,
-        )
+        entry = Entry(self.router, self.key, Subject("command", ["run_code", self.code]), self.env)
+        has_failed = False
         try:
             async with await self.router.lease(self.key) as lease, aclosing(self._run(lease)) as happenings:
                 entry.note_if_long()
@@ -191,13 +189,9 @@ class Cell:
 
 def _weight(one: Happening) -> int:
     """No more than the keeper counts it as."""
-    return (
-        max(len(one.text), 1)
-        if isinstance(one, Printed)
-        else len(json.dumps(one.data))
-        if isinstance(one, Shown)
-        else 1
-    )
+    if isinstance(one, Printed):
+        return max(len(one.text), 1)
+    return len(json.dumps(one.data)) if isinstance(one, Shown) else 1
 
 
 async def run_cell(cell: Cell) -> CodeResult:

@@ -18,6 +18,7 @@ from sandctl_policy.spec import HOME, ContainerSpec
 
 T = TypeVar("T")
 InSandbox = Callable[[Transport, str], Awaitable[T]]
+_ENDLESS = 2**53
 
 
 async def _listing(transport: Transport, path: str, *, contents: bool) -> list[FileInfo]:
@@ -33,9 +34,6 @@ async def describe(transport: Transport, path: str) -> FileInfo:
     if len(found) != 1 or found[0].path != path:
         raise ProtocolError("the sandbox described another file than it was asked for")
     return found[0]
-
-
-_ENDLESS = 2**53
 
 
 async def _read(transport: Transport, path: str, offset: int, most: int) -> bytes:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from types import TracebackType
 from typing import TYPE_CHECKING, Self
 
-from sandctl.api.users import permitted
+from sandctl.api.users import must_switch
 from sandctl.channel.transport import Command, Transport
 from sandctl.errors import EngineError, OutcomeUnknown
 from sandctl.gateway.loopback import Loopback
@@ -59,7 +59,7 @@ class Lease:
     async def become(self, user: str) -> None:
         """Before any call. Its transport is then that user's."""
         own = labels.fields_of(self.route.serving.container.labels).get("docker.user", "")
-        if permitted(self.route.target, own, user) is None:
+        if not must_switch(self.route.target, own, user):
             return
         self.user, connections = user, self._router.context.connections
         self.transport = await connections.as_user(self.route.container_id, user)

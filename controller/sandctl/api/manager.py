@@ -8,11 +8,11 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from types import EllipsisType
-from typing import IO, Any, Self, TypeVar, overload
+from typing import IO, Any, Self, overload
 
 from sandctl.api import arguments
 from sandctl.api.calling import BlockingHandle, Handle, blocking, blocking_as, on_core
-from sandctl.api.registering import Registrar
+from sandctl.api.registering import F, Registrar
 from sandctl.api.routing import Router
 from sandctl.api.sandbox import AsyncSandbox, as_blocking
 from sandctl.errors import InvalidArgument
@@ -31,7 +31,6 @@ from sandctl_policy.reading.discovery import find_policy
 from sandctl_policy.targets import Targets
 
 Config = str | os.PathLike[str] | Mapping[str, Any] | None
-F = TypeVar("F", bound=Callable[..., Any])
 _WITH_NO_FILE = {"agents": {"defaults": {"sandbox": {"mode": "all", "scope": "session"}}}}
 
 

@@ -121,9 +121,8 @@ class Stored:
 
 def _step(folder: int, name: str, path: str) -> int:
     try:
-        _require_ordinary(
-            os.stat(name, dir_fd=folder, follow_symlinks=False)
-        )  # opening a device can set it off
+        # Look before opening, since opening a device can have side effects.
+        _require_ordinary(os.stat(name, dir_fd=folder, follow_symlinks=False))
     except FileNotFoundError:
         raise file_error("ENOENT", path) from None
     return os.open(name, _OPEN, dir_fd=folder)

@@ -26,7 +26,9 @@ async def connected(folder: str, dial: Callable[[str, str], Awaitable[bool]]) ->
     try:
         with suppress(OSError), sockets.listen(os.path.join(folder, name), 0o666) as listener:
             listener.setblocking(False)
-            for _ in range(_MOST_STRANGERS * await dial(name, token)):
+            if not await dial(name, token):
+                return None
+            for _ in range(_MOST_STRANGERS):
                 if _says(connection := listener.accept()[0], token):
                     keep_from_children(connection)
                     connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, wire.WINDOW)

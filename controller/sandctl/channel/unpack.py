@@ -68,11 +68,8 @@ def unpack(chunks: Iterator[bytes], target: str, most_bytes: int) -> list[str]:
     names that its file system refuses or takes for another's.
     """
     os.makedirs(target, exist_ok=True)
-    root, source, skipped = (
-        _Root(os.open(target, os.O_RDONLY | os.O_DIRECTORY)),
-        _Metered(chunks),
-        list[str](),
-    )
+    root = _Root(os.open(target, os.O_RDONLY | os.O_DIRECTORY))
+    source, skipped = _Metered(chunks), list[str]()
     try:
         with tarfile.TarFile(fileobj=cast(IO[bytes], source)) as archive:
             for member in iter(archive.next, None):

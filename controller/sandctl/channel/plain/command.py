@@ -149,9 +149,8 @@ class PlainCommand:
         self._held = {}
         if self._cancelled:
             self._code = _KILLED
-        elif await self._guard.tell(
-            "ping"
-        ):  # with the guard gone too, the code may be that of the container's end
+        # If the guard has gone too, the exit code may only reflect the container's end.
+        elif await self._guard.tell("ping"):
             self._code = await self._streams.exit_code()
         if self._code is None:
             self._streams.close()

@@ -177,9 +177,8 @@ def _serve(listener: socket.socket, kernel: _Kernel) -> None:
             connection.settimeout(_SEND_PATIENCE)
             with connection.makefile("rb") as lines:
                 request = json.loads(lines.readline())
-            if not select.select([connection], [], [], 0)[
-                0
-            ]:  # or its caller gave up while it waited its turn
+            # It is readable only if its caller gave up while it waited for its turn.
+            if not select.select([connection], [], [], 0)[0]:
                 (caller := _Caller(connection, request["room"])).tell("begun", kernel.id)
                 kernel.run(request, caller)
 
