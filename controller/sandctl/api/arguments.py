@@ -106,7 +106,7 @@ def size_of(size: int, name: str) -> int:
 
 
 def signal_of(given: int | str) -> int:
-    """Its number on Linux, which may not be this machine's."""
+    """The signal's number on Linux, which may differ from its number on the host."""
     with suppress(ValueError):
         name = given.upper() if isinstance(given, str) else signal.Signals(given).name
         return _LINUX_SIGNALS.index(name.removeprefix("SIG")) + 1
@@ -120,6 +120,6 @@ def path_text(path: Path) -> str:
 
 
 def inside(path: str, workdir: str) -> str:
-    """Absolute, in the sandbox. `..` is left to the sandbox, since it may follow a link."""
+    """The absolute path in the sandbox. `..` is left for the sandbox to resolve, since it may follow a link."""
     whole = HOME + path[1:] if path == "~" or path.startswith("~/") else posixpath.join(workdir, path)
     return "/" + "/".join(name for name in whole.split("/") if name not in ("", "."))

@@ -36,7 +36,7 @@ from sandctl_policy.identity import SandboxKey
 from sandctl_policy.spec import HOME
 
 _FOLDER = f"{HOME}/.sandctl/processes"
-# Dropping one means reading all the records, so several go at once.
+# Dropping an old record means reading all the records, so several are dropped at once.
 _KEPT, _DROPPED_AT_ONCE = 50, 10
 _KEPT_COMPLAINT = 1024
 _KILLED = b"137\n"
@@ -59,7 +59,7 @@ echo $code >code
 
 
 def _folder_of(process_id: str, user: str | None) -> str:
-    """Another user may not be able to write in the home."""
+    """Where the process's output goes. Another user's goes in /tmp, since that user may not write in the home."""
     return f"/tmp/.sandctl-{process_id}" if user else f"{_FOLDER}/{process_id}"
 
 
@@ -90,7 +90,7 @@ class AsyncProcess(Handle):
 
     @on_core
     async def poll(self) -> int | None:
-        """Its exit code, or None while it runs. Raises WorkInterrupted where it was cut off."""
+        """Returns the exit code, or None while the process runs. Raises WorkInterrupted if it was cut off."""
         if (code := await self._code()) is not None:
             return code
         if time.monotonic() < self._seen_alive_at + _LOOK_EVERY or await self._alive():
@@ -103,7 +103,7 @@ class AsyncProcess(Handle):
 
     @on_core
     async def wait(self, timeout: float | None = None) -> int | None:
-        """As `poll`, once it has ended. None where it still runs after `timeout` seconds."""
+        """Waits for the process to end, and returns its exit code, or None if it still runs after `timeout` seconds."""
         patience = arguments.seconds_of(timeout)
         give_up_at, pause = time.monotonic() + (patience or float("inf")), 0.005
         while (code := await self.poll()) is None and (left := give_up_at - time.monotonic()) > 0:
@@ -116,7 +116,7 @@ class AsyncProcess(Handle):
     async def read(
         self, stream: Literal["stdout", "stderr"] = "stdout", *, offset: int = 0, max_bytes: int = MAX_OUTPUT
     ) -> bytes:
-        """Its output so far, from `offset` on."""
+        """Returns what the process has written to `stream` so far, from byte `offset` on."""
         if stream not in ("stdout", "stderr"):
             raise InvalidArgument('stream is "stdout" or "stderr"')
         limits = arguments.size_of(offset, "offset"), arguments.size_of(max_bytes, "max_bytes")
@@ -124,7 +124,7 @@ class AsyncProcess(Handle):
 
     @on_core
     async def limits(self) -> tuple[LimitHit, ...]:
-        """The sandbox's limits that it ran into. A kill for memory shows once it has ended."""
+        """The sandbox's limits that the process ran into. A kill for lack of memory shows only after it has ended."""
         code, counters = await self._code(), parse_counts(await self._read("counts", 0, KEPT_END))
         ends = {STDOUT: await self._end_of("stdout"), STDERR: await self._end_of("stderr")}
         if not (code or counters or any(ends.values())):
@@ -153,12 +153,12 @@ class AsyncProcess(Handle):
 
     @on_core
     async def kill(self) -> None:
-        """Ends it, and all that it started. Its exit code is then 137."""
+        """Kills the process and everything that it started. Its exit code is then 137."""
         if await self._alive():
             if self._user:  # only its supervisor can write down how it ended
                 await self.send_signal("KILL")
                 await self.wait(_LOOK_EVERY)
-            with suppress(EngineError):  # with its container stopped or gone, so is it
+            with suppress(EngineError):  # if its container has stopped or gone, it has ended too
                 async with self._reached() as transport:
                     await transport.end(self.id)
             if await self._code() is None and not self._user:
@@ -167,7 +167,7 @@ class AsyncProcess(Handle):
 
     @on_core
     async def send_signal(self, signal: int | str) -> None:
-        """To it, and all that it started. One that has ended is left alone."""
+        """Sends a signal to the process and everything that it started. Does nothing if the process has ended."""
         number = arguments.signal_of(signal)
         if await self._alive():
             with suppress(EngineError):
@@ -176,7 +176,7 @@ class AsyncProcess(Handle):
 
     @asynccontextmanager
     async def _reached(self) -> AsyncIterator[Transport]:
-        """Its container may be a predecessor, which no lease leads to."""
+        """A transport to the process's container. It takes no lease, since that would lead to a successor."""
         connections, container_id = self._router.context.connections, self._container_id
         transport = await (
             connections.as_user(container_id, self._user) if self._user else connections.to(container_id)
@@ -212,7 +212,7 @@ class Process(BlockingHandle[AsyncProcess]):
 
 
 async def _running(router: Router, container_id: ContainerId, ids: set[str]) -> set[str]:
-    """Those of `ids` that still run. The container may be a predecessor, which no lease leads to."""
+    """Returns those of `ids` that still run. It takes no lease, since the container may have been replaced."""
     marks = router.state.processes
     if not (marked := ids.intersection(marks.marked(container_id))):
         return marked
@@ -268,7 +268,7 @@ async def _start(router: Router, key: SandboxKey, invocation: Invocation) -> Spa
                 raise SandboxFailed(
                     " ".join([f"can't start a process in {key}: {said!r}", *map(str, result.limits)])
                 )
-            # While the lease is held, so that the sandbox is never idle in between.
+            # The process is recorded while the lease is held, so that the sandbox never looks idle in between.
             spawned = Spawned(
                 process_id, lease.route.container_id, list(invocation.argv), time.time(), lease.user
             )

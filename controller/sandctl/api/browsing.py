@@ -25,7 +25,10 @@ def _settings(router: Router, key: SandboxKey) -> tuple[BrowserSpec, float, bool
 
 
 class AsyncBrowser(AsyncClosing):
-    """Addresses on the host's loopback, good until it is closed. `novnc_url` is None where there is no screen."""
+    """The addresses of a sandbox's browser on the host's loopback. They work until this is closed.
+
+    `novnc_url` is None if the browser has no screen.
+    """
 
     def __init__(self, router: Router, key: SandboxKey) -> None:
         self.cdp_url = ""
@@ -56,13 +59,16 @@ class AsyncBrowser(AsyncClosing):
         return forward.url
 
     async def _close(self) -> None:
-        """The browser itself keeps running."""
+        """Closes the forwarded ports. The browser itself keeps running."""
         while self._forwards:
             await self._forwards.pop()._close()
 
 
 class Browser(BlockingClosing[AsyncBrowser]):
-    """Addresses on the host's loopback, good until it is closed. `novnc_url` is None where there is no screen."""
+    """The addresses of a sandbox's browser on the host's loopback. They work until this is closed.
+
+    `novnc_url` is None if the browser has no screen.
+    """
 
     def __init__(self, browser: AsyncBrowser) -> None:
         self._stand_for(browser)
@@ -70,7 +76,7 @@ class Browser(BlockingClosing[AsyncBrowser]):
 
 
 def open_devtools(router: Router, key: SandboxKey) -> socket.socket:
-    """From any thread but the loop's."""
+    """Connects to the browser's DevTools port. It blocks, so do not call it on the core's loop."""
     spec, patience, starts_itself = _settings(router, key)
     record = router.state.records.get(key.browser)
     if not starts_itself and not (record and record.claimed and record.hold is None):

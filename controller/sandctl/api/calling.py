@@ -22,7 +22,7 @@ class Handle:
     _core: Core
 
     def _note_caller(self) -> None:
-        """On the caller's own loop, as each call begins."""
+        """A hook that runs on the caller's own loop as each call begins."""
 
 
 class BlockingHandle(Generic[H]):
@@ -32,7 +32,7 @@ class BlockingHandle(Generic[H]):
 
 
 def on_core(method: Method[H, P, R]) -> Method[H, P, R]:
-    """It can then be awaited on any loop. Cancelling its task ends what it started."""
+    """Lets a method be awaited on any loop, while it runs on the core's. Cancelling it ends what it started."""
 
     @functools.wraps(method)
     async def call(self: H, /, *arguments: P.args, **options: P.kwargs) -> R:
@@ -43,7 +43,7 @@ def on_core(method: Method[H, P, R]) -> Method[H, P, R]:
 
 
 def blocking(method: Method[H, P, R]) -> Callable[Concatenate[Any, P], R]:
-    """A handle's coroutine, for any thread to call."""
+    """Makes a blocking method, which any thread may call, from a handle's coroutine."""
     return blocking_as(method, lambda result: result)
 
 
@@ -58,7 +58,7 @@ def blocking_as(method: Method[H, P, R], wrap: Callable[[R], W]) -> Callable[Con
 
 
 async def clean_up(core: Core, work: Coroutine[Any, Any, None]) -> None:
-    """It goes on if its caller is cancelled. A manager that is closed has left nothing to clean up."""
+    """Runs `work` to its end, even if the caller is cancelled. A closed manager has nothing left to clean up."""
 
     async def unless_closed() -> None:
         with suppress(ManagerClosed):
@@ -77,7 +77,7 @@ class AsyncClosing(Handle, ABC):
     async def _close(self) -> None: ...
 
     async def _opened(self) -> Self:
-        """On any loop. A caller that is cancelled leaves nothing open, however late that is."""
+        """Opens this from any loop. If the caller is cancelled, however late, nothing is left open."""
         try:
             await self._core.awaited(self._open())
         except BaseException:

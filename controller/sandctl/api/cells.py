@@ -28,7 +28,7 @@ from sandctl_policy.identity import SandboxKey
 PYTHON = "python3"
 _SOCKETS = "/dev/shm/.sandctl-kernels"
 _START_PATIENCE = 90.0
-# The keeper kills a kernel that takes no interrupt well within this.
+# The keeper, which is the program that runs the kernel, kills one that ignores interrupts well within this time.
 _END_PATIENCE = 10.0
 _TRIES = 3
 # JSON may spell one character in twelve bytes.
@@ -37,7 +37,7 @@ _SPELLING, _ROOM_TO_END = 12, 64 * 1024
 
 @dataclass(frozen=True)
 class Context:
-    """One kernel's variables. Its `marker` is on that kernel's processes."""
+    """Names one kernel, and so one set of variables. That kernel's processes carry its `marker`."""
 
     name: str | None = None
     kernel: str = PYTHON
@@ -70,7 +70,7 @@ class Cell:
     _deadline: float | None = None
 
     async def run(self) -> AsyncGenerator[Happening, None]:
-        """To close it early interrupts the cell."""
+        """Yields what the cell does. Closing the generator early interrupts the cell."""
         entry = Entry(self.router, self.key, Subject("command", ["run_code", self.code]), self.env)
         has_failed = False
         try:
@@ -168,7 +168,8 @@ class Cell:
             return running
         argv = bootstrap.kernel_keeper(path, context.kernel, arguments.inside(context.cwd, spec.workdir))
         starting = Invocation(argv, "/", timeout=_START_PATIENCE, expendable=False, marker=context.marker)
-        # Shielded, since to end it would end a kernel that another caller has just started under the same marker.
+        # This is shielded, since cancelling it would kill a kernel that another caller has just started under the
+        # same marker.
         result = await asyncio.shield(
             collect(Execution(self.router, self.key, starting, lease), _ROOM_TO_END)
         )
@@ -188,7 +189,7 @@ class Cell:
 
 
 def _weight(one: Happening) -> int:
-    """No more than the keeper counts it as."""
+    """How much of `max_output` this uses up. It must never be more than the keeper counts for it."""
     if isinstance(one, Printed):
         return max(len(one.text), 1)
     return len(json.dumps(one.data)) if isinstance(one, Shown) else 1

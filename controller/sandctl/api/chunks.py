@@ -27,9 +27,9 @@ _LOOK_EVERY = 0.05
 
 
 class Chunks:
-    """For a coroutine to iterate. Data that is not in memory may block, so a thread reads each piece as it is wanted.
+    """Data as an async iterator. Data that is not in memory may block, so a thread reads each piece on demand.
 
-    With `shared`, a pipe or terminal is left alone once this is closed, with whatever comes through it next.
+    With `shared`, no more is read from a pipe or terminal once this is closed, so later input stays for its owner.
     """
 
     def __init__(self, data: Data, *, shared: bool = False) -> None:
@@ -102,7 +102,7 @@ class Chunks:
 
 
 async def consume(chunks: AsyncGenerator[bytes, None], consumer: Callable[[Iterator[bytes]], T]) -> T:
-    """The other way: `consumer` may block, so it gets a thread. If `chunks` fails, so does its iterator."""
+    """Hands `chunks` to `consumer`, which may block and so gets a thread. If `chunks` fails, so does its iterator."""
     handed: SimpleQueue[bytes | Exception | None] = SimpleQueue()
     loop, wanted = asyncio.get_running_loop(), asyncio.Event()
 
@@ -133,7 +133,7 @@ async def consume(chunks: AsyncGenerator[bytes, None], consumer: Callable[[Itera
 
 
 def chunks_of(data: Data, unwanted: threading.Event | None = None) -> Iterator[bytes]:
-    """Once `unwanted` is set, a pipe or terminal is left alone, with whatever comes through it next."""
+    """Splits `data` into pieces. Once `unwanted` is set, no more is read from a pipe or terminal."""
     if (
         unwanted
         and isinstance(pipe := getattr(data, "buffer", data), io.BufferedReader | io.FileIO)
@@ -163,7 +163,7 @@ def _can_stall(file: io.IOBase) -> bool:
 
 def _from_pipe(pipe: io.BufferedReader | io.FileIO, unwanted: threading.Event) -> Iterator[bytes]:
     descriptor, read = pipe.fileno(), getattr(pipe, "read1", pipe.read)
-    # What its own buffer holds does not show on the descriptor.
+    # Read the file object's own buffer first, since `select` can't see what that holds.
     was_blocking = os.get_blocking(descriptor)
     os.set_blocking(descriptor, False)
     try:
@@ -179,7 +179,7 @@ def _from_pipe(pipe: io.BufferedReader | io.FileIO, unwanted: threading.Event) -
 
 
 def _has_input(descriptor: int) -> bool:
-    # On macOS only `select` works on a terminal, and nowhere does it take a high descriptor.
+    # On macOS only `select` works on a terminal, but `select` can't take a high descriptor on any system.
     if descriptor < _SELECTABLE:
         return bool(select.select([descriptor], [], [], _LOOK_EVERY)[0])
     (waiting := select.poll()).register(descriptor, select.POLLIN)

@@ -19,8 +19,10 @@ class CodeError:
 
 @dataclass(frozen=True)
 class CodeResult:
-    """`text` is the last expression's value. Each of `results`, which has that too, maps MIME types to data, as
-    Jupyter does: a PNG is base64 text. With `restarted`, the variables of earlier cells are gone.
+    """What `run_code` returns. `text` is the value of the last expression.
+
+    `results` has all that the cell displayed, and that value too. Each maps MIME types to data as Jupyter does, so a
+    PNG is base64 text. If `restarted` is true, the variables of earlier cells are gone.
     """
 
     text: str | None = None
@@ -36,7 +38,7 @@ class CodeResult:
 
 @dataclass(frozen=True)
 class Shown:
-    """One of a cell's results. The last expression's `is_main`."""
+    """One of a cell's results. `is_main` is true for the value of the last expression."""
 
     data: dict[str, Any]
     is_main: bool
@@ -49,7 +51,7 @@ class Printed:
 
 
 Happening = Printed | Shown | CodeError | int
-"""A number counts the kernel's cells."""
+"""Something that a running cell reports. A number is the kernel's execution count."""
 
 
 def happening(kind: str, content: object) -> Happening:
@@ -62,4 +64,4 @@ def happening(kind: str, content: object) -> Happening:
             return CodeError(str(name), str(value), _COLOURS.sub("", "\n".join(map(str, lines))))
         case "execute_input", {"execution_count": int(count)}:
             return count
-    raise ProtocolError("the sandbox's kernel sent what no kernel does")
+    raise ProtocolError("the sandbox's kernel sent a message that can't be read")

@@ -37,7 +37,7 @@ _IN_USE = rb"we read it$|No such file or directory$|previous errors$"
 
 
 def on_host(router: Router, path: Path) -> str:
-    """The caller's own links are followed, but not one by which a sandbox points out of its folder."""
+    """Resolves a host path. It refuses a link that a sandbox could have made to lead out of its own folder."""
     if arguments.path_text(path) in ("-", "/dev/stdin", "/dev/stdout"):
         raise InvalidArgument("a copy needs a file or folder; for a pipe, run `cat` in the sandbox")
     whole = os.path.join(os.getcwd(), os.path.expanduser(arguments.path_text(path)))
@@ -104,7 +104,9 @@ async def _tree_to(router: Router, lease: Lease, folder: str, target: str) -> No
 
 
 def _goes_inside(source: str, destination: str) -> bool:
-    """As for `cp`: a destination that can only be a folder takes it in, and `folder/.` is a folder's contents."""
+    """Whether the copy goes inside the destination. As for `cp`, it does if the destination can only be a folder,
+    unless the source is `folder/.`, which means that folder's contents.
+    """
     return posixpath.basename(destination) in ("", ".", "..", "~") and posixpath.basename(source) != "."
 
 
@@ -139,7 +141,7 @@ async def copy_from(
             path = arguments.inside(wanted, lease.route.target.spec.workdir)
             found = await describe(lease.transport, path)
             if _goes_inside(wanted, os.fspath(destination)) or (not found.is_dir and os.path.isdir(target)):
-                # By the caller's name for it: the sandbox has no say in where it goes.
+                # The name comes from the caller's path, so that the sandbox has no say in where the copy goes.
                 inner = os.path.join(target, posixpath.basename(posixpath.normpath(path)))
                 target = await router.core.blocking(on_host, router, inner)
             if found.is_dir:
@@ -185,10 +187,10 @@ async def _tree_from(router: Router, lease: Lease, path: str, target: str, most:
 
     def unpack_all(chunks: Iterator[bytes]) -> list[str]:
         skipped, trailing = unpack(chunks, target, most), 0
-        # To its end, since only the exit code tells whether the archive is whole.
+        # Read the stream to its end, since only the exit code tells whether the archive is whole.
         for chunk in chunks:
             if (trailing := trailing + len(chunk)) > 8 * CHUNK:
-                raise ProtocolError("the sandbox went on after the end of its archive")
+                raise ProtocolError("the sandbox kept sending data after the end of its archive")
         return skipped
 
     argv, env = lease.transport.packer(path)

@@ -69,7 +69,7 @@ class Invocation:
         return Entry(router, key, self.recorded_as or Subject("command", self.argv), self.env, self.user)
 
     def command(self, lease: Lease, quota: "Quota | None") -> tuple[Command, bytes]:
-        """And what must be its first input."""
+        """Returns the command to run, and the bytes that must be its first input."""
         loopback, has_stdin = lease.route.loopback, self.stdin is not None or self.interactive
         delivery = deliver(self.argv, has_stdin=has_stdin, prefers_bash=self.prefers_bash)
         workdir = lease.route.target.spec.workdir
@@ -121,7 +121,7 @@ class Execution:
         self._expiring: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
-        """Where its time runs out before the sandbox is up, it is never run."""
+        """Starts the command. If the timeout passes before the sandbox is up, the command is never run."""
         loop, timeout = asyncio.get_running_loop(), self.invocation.timeout
         deadline = None if timeout is None else loop.time() + timeout
         try:
@@ -171,7 +171,7 @@ class Execution:
             ):
                 running.close_stdin()
         except Exception as error:
-            # Ending its input here would pass a part off as the whole.
+            # Kill the command, since closing its stdin would make partial input look complete.
             self._input_error = error
             await running.cancel(abandon=False)
 
@@ -195,12 +195,12 @@ class Execution:
     def _expire(self) -> None:
         async def end() -> None:
             await self._running.cancel(abandon=False)
-            await self._release()  # nothing of it runs now, and its reader may never come back
+            await self._release()  # the command has ended, and its reader may never come back
 
         self._expiring = asyncio.create_task(end())
 
     async def read(self) -> tuple[int, bytes] | None:
-        """None at the end, and once closed."""
+        """Returns the next output and its stream, or None at the end or after `close`."""
         if self.closed or self.lease is None:
             return None
         try:

@@ -32,7 +32,7 @@ async def _listing(transport: Transport, path: str, *, contents: bool) -> list[F
 async def describe(transport: Transport, path: str) -> FileInfo:
     found = await _listing(transport, path, contents=False)
     if len(found) != 1 or found[0].path != path:
-        raise ProtocolError("the sandbox described another file than it was asked for")
+        raise ProtocolError("the sandbox described a different file from the one asked for")
     return found[0]
 
 
@@ -50,7 +50,7 @@ class Files:
     def __init__(
         self, router: Router, key: SandboxKey, *, lets_sleep: bool = False, user: str | None = None
     ) -> None:
-        """With `lets_sleep`, a look at a stopped sandbox does not start even a declared one."""
+        """With `lets_sleep`, a stopped sandbox's files are read from its storage even if the policy declares it."""
         self._lets_sleep = lets_sleep
         self._user = user
         self._router = router
@@ -112,7 +112,7 @@ class Files:
             await lease.write_file(whole, chunks, mode)
 
     async def stream(self, path: Path) -> AsyncGenerator[bytes, None]:
-        """Of any size."""
+        """Yields the file's content in pieces, with no limit on its size."""
         async with (
             self._leased(path) as (lease, whole),
             aclosing(lease.transport.read_file(whole, 0, _ENDLESS)) as chunks,
@@ -156,6 +156,6 @@ class Files:
 
 
 def _require_movable(path: str, spec: ContainerSpec, how: str) -> None:
-    """These can't go, and that would show only after all that is in them had."""
+    """Refuses a folder that can't be moved or removed, since the attempt would empty it before it failed."""
     if path in ("/", spec.workdir, HOME) or path.endswith("/.."):
         raise file_error("EINVAL", path, f"this folder itself can't be {how}; name what is in it")

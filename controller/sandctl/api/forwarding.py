@@ -117,7 +117,10 @@ class AsyncForward(AsyncClosing):
             await self._keep_lease(used=False)
 
     async def _keep_lease(self, *, used: bool) -> None:
-        """It moves to a successor, so that it holds up no drain. It does not bring back what was stopped by hand."""
+        """Moves the lease to a container's successor, so that the forward holds up no rollout.
+
+        A sandbox that was stopped by hand is started again only when a connection has `used` the port.
+        """
         async with self._moving:
             with suppress(SandctlError, OSError):
                 if lease := self._lease:
@@ -155,7 +158,7 @@ class AsyncForward(AsyncClosing):
             self._router.context.reporter.warning("a forwarded connection failed", error=describe(error))
 
     async def _close(self) -> None:
-        """Also ends the connections that are open."""
+        """Stops listening, and ends the connections that are open."""
         for task in self._tasks:
             task.cancel()
         if self._tasks:

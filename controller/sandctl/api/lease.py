@@ -40,7 +40,7 @@ class Route:
 
 
 class Lease:
-    """While it is held, the route's container is neither stopped nor removed, short of a deadline."""
+    """While a lease is held, its container is not stopped or removed, unless a deadline forces that."""
 
     def __init__(self, router: "Router", route: Route, lock: Lock) -> None:
         self.route = route
@@ -53,11 +53,11 @@ class Lease:
 
     @property
     def spec(self) -> ContainerSpec:
-        """As it is for this call's user."""
+        """The container's spec, with this call's user in it."""
         return replace(self.route.target.spec, user=self.user) if self.user else self.route.target.spec
 
     async def become(self, user: str) -> None:
-        """Before any call. Its transport is then that user's."""
+        """Switches `transport` to one that runs as `user`. Call it before the lease is used."""
         own = labels.fields_of(self.route.serving.container.labels).get("docker.user", "")
         if not must_switch(self.route.target, own, user):
             return
@@ -74,7 +74,7 @@ class Lease:
         return self._opened[-1]
 
     async def listen(self) -> None:
-        """For work that would not itself start the listeners on the sandbox's loopback."""
+        """Starts the listeners on the sandbox's loopback, for work that would not start them itself."""
         if listeners := self.route.loopback.listeners:
             await (await self.route.transport.run(Command(["true"], "/", listeners=listeners))).read()
 
@@ -92,7 +92,7 @@ class Lease:
         await self.transport.write_file(path, quota.metered(path, chunks) if quota else chunks, mode)
 
     def explain(self, error: BaseException | None) -> None:
-        """Raises, in place of an error that ended the work, one that says why."""
+        """If `error` means that the work was cut off, raises an error that says why."""
         key, is_closing = self.route.key, self._router.context.closing.is_set()
         was_stopped = isinstance(error, asyncio.CancelledError) and is_closing
         if (was_stopped or isinstance(error, OutcomeUnknown | EngineError)) and (

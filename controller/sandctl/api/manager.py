@@ -45,7 +45,7 @@ def _origin(config: Config) -> Origin:
 def _one(
     agent: str | None, session: str | None, user: str | EllipsisType, chat: str | EllipsisType
 ) -> Selection:
-    """Ids that are missing by mistake must not put all their users in the main session's sandbox."""
+    """Selects one sandbox. An explicit None is refused, or users whose ids were lost would share a sandbox."""
     if user is None and chat is None and session is None:
         raise InvalidSelection(
             "the user and chat are None; pass their ids, or leave both out for the main session"
@@ -84,12 +84,12 @@ class AsyncSandboxManager(Handle):
 
     @classmethod
     def _over(cls, router: Router) -> Self:
-        """For a process that has the instance open already, and closes it itself."""
+        """Makes a manager for a process that already has the instance open, and will close it itself."""
         (manager := cls.__new__(cls))._use(router)
         return manager
 
     def _note_caller(self) -> None:
-        with suppress(RuntimeError):  # none runs yet
+        with suppress(RuntimeError):  # no loop is running yet
             self._tools.loop = asyncio.get_running_loop()
 
     async def _targets(self) -> Targets:
@@ -106,9 +106,9 @@ class AsyncSandboxManager(Handle):
         session: str | None = None,
         tools: Sequence[str] | None = None,
     ) -> AsyncSandbox:
-        """The sandbox of a user and chat, or of a session by the policy's scope. It is running on return.
+        """Returns the running sandbox of a user and chat, or of a session according to the policy's scope.
 
-        `tools` narrows what it may call to these names or patterns, until `tools` is given again.
+        `tools` narrows the tools that it may call to these names or patterns, until `tools` is given again.
         """
         key = _one(agent, session, user, chat).key(await self._targets())
         sandbox, allowlists = AsyncSandbox(self._router, key), self._controller.state.tool_allowlists
@@ -128,7 +128,10 @@ class AsyncSandboxManager(Handle):
         agent: str | None = None,
         session: str | None = None,
     ) -> AsyncSandbox:
-        """One that is declared, or has a container or files. It starts nothing. Raises SandboxNotFound."""
+        """Returns a sandbox that is declared, or has a container or files, and does not start it.
+
+        Raises SandboxNotFound if there is none.
+        """
         await self._targets()
         key = self._controller.known_key(_one(agent, session, user, chat))
         self._controller.require_known(key, "get_or_create makes one")
@@ -145,7 +148,7 @@ class AsyncSandboxManager(Handle):
         browser: bool = False,
         spares: bool = False,
     ) -> builtins.list[SandboxInfo]:
-        """All sandboxes, or those that match what is given. With `browser`, their browsers instead."""
+        """Lists all sandboxes, or those that match the arguments. With `browser`, it lists their browsers instead."""
         self._router.require_open()
         found = await self._core.blocking(
             self._controller.list, Selection(agent, session, user, chat), browsers=browser
@@ -156,21 +159,23 @@ class AsyncSandboxManager(Handle):
     async def explain(
         self, *, agent: str | None = None, session: str | None = None, tool: str | None = None
     ) -> dict[str, Any]:
-        """As `sandctl explain --json`, for the policy in force."""
+        """Returns what `sandctl explain --json` prints, for the policy in force."""
         return explain(
             (await self._targets()).policy, agent, session, tool, self._controller.state.tool_allowlists.of
         )
 
     @on_core
     async def plan(self) -> dict[str, Any]:
-        """As `sandctl plan --json`."""
+        """Returns what `sandctl plan --json` prints."""
         self._router.require_open()
         controller = self._controller
         return await self._core.blocking(lambda: controller.plan(controller.source.load()).plan.to_json())
 
     @on_core
     async def reconcile(self, *, wait: bool = False) -> dict[str, Any]:
-        """As `sandctl reconcile --json`. A sandbox that fails is an `outcome` in it, not an error."""
+        """Does what `sandctl reconcile --json` does. A failed sandbox is an `outcome` in the report, and is not
+        raised.
+        """
         self._router.require_open()
         policy = await self._core.blocking(self._controller.source.load)
         return _public(await self._controller.reconcile(policy, wait=wait))
@@ -203,9 +208,10 @@ class AsyncSandboxManager(Handle):
         purge: bool = False,
         now: bool = False,
     ) -> builtins.list[str]:
-        """As `Sandbox.remove`, for one of a user's chats or all of them, pruned ones too. It returns their keys.
+        """Removes the sandboxes of one of a user's chats, or of all of them, and returns their keys.
 
-        With `purge`, nothing that names those chats is left: no file, snapshot or event.
+        It works like `Sandbox.remove`, and includes pruned sandboxes. With `purge`, no file, snapshot or event that
+        names those chats is left.
         """
         if user is None:
             raise InvalidSelection("the user is None; pass the id of the user whose sandboxes are to go")
@@ -238,7 +244,7 @@ class AsyncSandboxManager(Handle):
     async def import_(
         self, file: str | os.PathLike[str] | IO[bytes], *, force: bool = False
     ) -> builtins.list[str]:
-        """Takes in what `export` wrote, and returns the keys. Only with `force` does it replace files that exist."""
+        """Imports an archive that `export` wrote, and returns its keys. It replaces existing files only with `force`."""
         from sandctl.api import transferring
 
         await self._targets()
@@ -262,10 +268,12 @@ class AsyncSandboxManager(Handle):
 
 
 class SandboxManager(BlockingHandle[AsyncSandboxManager]):
-    """Thread-safe. `config` is a policy file or a mapping; by default the file that the command line
-    would find, else a sandbox for every session. `name` stands in for `controller.name`.
+    """Gives out sandboxes, and keeps them as the policy declares. It is thread-safe.
 
-    With `watch`, it is the instance's watcher, or stands by to become it.
+    `config` is a policy file or a mapping. The default is the file that the command line would find, or else a policy
+    with a sandbox for every session. `name` overrides `controller.name`.
+
+    With `watch`, this process is the instance's watcher, or stands by to become it.
     """
 
     def __init__(self, config: Config = None, *, name: str | None = None, watch: bool = True) -> None:

@@ -13,8 +13,10 @@ MAX_OUTPUT = 16 * 1024 * 1024
 
 @dataclass(frozen=True)
 class ExecResult:
-    """`exit_code` is 124 after a timeout, and 128 + N after signal N. `truncated` says that a stream was cut.
-    `limits` are those of the sandbox that the command ran into.
+    """What `exec` returns. `exit_code` is 124 after a timeout, and 128 + N after signal N.
+
+    `truncated` says that stdout or stderr was cut at `max_output`. `limits` are the sandbox's limits that the command
+    ran into.
     """
 
     exit_code: int
@@ -42,7 +44,7 @@ class ExecResult:
 
 
 async def collect(execution: Execution, most: int) -> ExecResult:
-    """Runs it. Output past `most` is read and dropped, so that the command still runs to its end."""
+    """Runs the command. Output past `most` bytes is read and dropped, so that the command still runs to its end."""
     kept, truncated = {STDOUT: bytearray(), STDERR: bytearray()}, False
     try:
         await execution.start()
@@ -73,5 +75,5 @@ class Output:
 
     @property
     def text(self) -> str:
-        """A character that is split between pieces comes whole with the last of them."""
+        """The data as text. A character that is split between pieces comes whole with the last of them."""
         return whole_characters(self._begun + self.data).decode(errors="replace")

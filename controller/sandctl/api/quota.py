@@ -1,4 +1,4 @@
-"""What `disk` means for one call. The meter ends work that runs on; this stops what is too quick for it."""
+"""Applies the `disk` limit to one call. The meter ends long work that passes it; this catches quicker work."""
 
 import asyncio
 import time
@@ -20,7 +20,7 @@ _CONFINE = '{ ulimit -c 0; ulimit -f "$0"; } 2>/dev/null; exec "$@"'
 
 
 class Quota:
-    """For a sandbox that has a limit. It lives on the core's loop."""
+    """One call's view of its sandbox's `disk` limit. It lives on the core's loop."""
 
     def __init__(self, router: Router, lease: Lease) -> None:
         self._context, self._route = router.context, lease.route
@@ -46,9 +46,10 @@ class Quota:
         return (self._used or 0) > self._limit
 
     def confine(self, argv: Sequence[str]) -> Sequence[str]:
-        """No one file may pass the limit, and over it only small ones can be saved.
+        """Wraps `argv` so that no single file can exceed the limit. A full sandbox can save only small files.
 
-        The kernel can't do that for one folder alone, so it is not done where that could cut a file of the host's short.
+        The kernel's limit applies to every folder, so it is not set if it could cut short a file in a writable host
+        mount.
         """
         spec = self._spec
         if "fsize" in spec.ulimits or any(mount.writable for mount in spec.host_mounts):
@@ -56,12 +57,12 @@ class Quota:
         return ["/bin/sh", "-c", _CONFINE, str((SLACK if self._is_over else self._limit) // _BLOCK), *argv]
 
     async def was_hit(self, exit_code: int) -> bool:
-        """Once the command has ended: whether it was ended for `disk`, or took the sandbox further past it."""
+        """Whether the finished command was killed for `disk`, or took the sandbox further past that limit."""
         had, was_over, note = self._used or 0, self._is_over, self._context.state.notes.disk(self._key)
         if exit_code and note and note.ended_at >= self._began:
             return True
         taken = disk.taken_between(self._room, self._room and disk.room_left(self._folder or ""))
-        # What others delete meanwhile hides what was taken.
+        # Files that others delete meanwhile hide how much space this command took.
         if was_over or exit_code > _SIGNALLED or taken > self._limit - had:
             await on_own_thread("disk", self._count)
         elif self._room is None and time.time() > self._began + _TOO_QUICK_TO_FILL:  # a volume gives no sign
@@ -91,7 +92,7 @@ class Quota:
             yield chunk
 
     def metered_here(self, path: str, chunks: Iterable[bytes]) -> Iterator[bytes]:
-        """For a thread that may block."""
+        """Like `metered`, for a thread that may block."""
         for chunk in chunks:
             if not self._has_room(len(chunk)):
                 self._find_room(path, len(chunk))

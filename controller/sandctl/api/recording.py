@@ -14,14 +14,14 @@ from sandctl_policy.environment import looks_secret
 from sandctl_policy.errors import SandctlError
 from sandctl_policy.identity import SandboxKey
 
-# So that one that runs for hours, or whose caller is killed, is on record too.
+# A long command is also recorded while it runs, since it may take hours, or its caller may be killed.
 _NOTED_AS_RUNNING_AFTER = 5.0
 _SHORTEST_SECRET = 4
 
 
 @dataclass(frozen=True)
 class Subject:
-    """What a call is on record as. With no `via`, it came in the way that its router's calls do."""
+    """How a call appears in the record. If `via` is None, the router's own is used."""
 
     kind: EventKind
     words: Sequence[str]
@@ -29,7 +29,7 @@ class Subject:
 
 
 class Entry:
-    """It is made on the core's loop as a call begins, and says nothing unless the policy asks for a record."""
+    """One call's audit event. It is made on the core's loop, and writes nothing unless the policy asks for that."""
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class Entry:
             return
         router, subject = self._router, self._subject
         reason = "; ".join(filter(None, (self._user and f"as {self._user}", reason)))
-        # Before they are quoted, which could split a secret.
+        # Secrets are masked first, since quoting could split one.
         *words, reason = self._masked([*subject.words, reason])
         took, via = time.monotonic() - self._began, subject.via or router.via
         router.state.events.add(

@@ -37,11 +37,11 @@ from sandctl.waiting import Shared
 from sandctl_policy.errors import SandctlError
 from sandctl_policy.identity import SandboxKey
 
-# A stream can die in silence, as over a network, so one that has been quiet for longer is tried first.
+# A stream can die silently, as over a network, so one that has been quiet for longer than this is pinged first.
 _FRESH = 1.0
 _FIRST_PING, _LAST_PING = 2.0, 30.0
 _UNSETTLED_FOR = 1.0
-# No idle limit is finer than this.
+# A use is written down at most this often, since no idle limit is finer.
 _USE_NOTED_FOR = 0.1
 _MOST_TRIES = 20
 _FIRST_PAUSE, _LAST_PAUSE = 0.002, 0.1
@@ -59,10 +59,10 @@ class _Found:
 
 
 class Router:
-    """Its coroutines run on the core's loop. With one, a process can also join sandboxes to their browsers."""
+    """Gives out leases, on the core's loop. It also lets this process connect sandboxes to their browsers."""
 
     def __init__(self, controller: Controller, *, afresh: bool = False, via: Way = "python") -> None:
-        """With `afresh` each call is a newcomer's, which sees an image that was rebuilt an instant ago."""
+        """With `afresh`, no route is reused, so each call notices an image that was rebuilt an instant ago."""
         self.via = via
         self._afresh = afresh
         self.controller = controller
@@ -87,7 +87,7 @@ class Router:
             raise ManagerClosed("the manager is closed; open another")
 
     def is_up(self, key: SandboxKey) -> bool:
-        """As far as this process knows. A stream's end may be noticed a moment after its container's stop."""
+        """Whether the sandbox is up, as far as this process knows. A stream may outlast its container by a moment."""
         return self.has_route(key) and not self.state.records.standing(key, self._routes[key].container_id)[1]
 
     def has_route(self, key: SandboxKey) -> bool:
@@ -99,11 +99,11 @@ class Router:
         await self.controller.policy.refresh_if_due()
 
     async def open(self, key: SandboxKey, *, afresh: bool = False) -> None:
-        """Where no watcher runs it asks the engine afresh, so that it notices a rebuilt image."""
+        """Brings the sandbox up. If no watcher runs, it asks the engine again, so that it notices a rebuilt image."""
         locks, route = self.state.locks, None if afresh else self._routes.get(key)
         is_changing = locks.sandbox(self.state.file_name(key)).held_exclusively()
         if route and route.serving.settled and not is_changing and locks.watcher().held_exclusively():
-            route.stamp = None  # so that its stream is tried
+            route.stamp = None  # so that its stream is pinged
         else:
             route = None
         await (await self._lease(key, route, ROLLOUT_PATIENCE)).release()
@@ -213,7 +213,7 @@ class Router:
             return False
         if not (route.serving.settled or now < route.found_at + _UNSETTLED_FOR):
             return False
-        # So that a command is never sent to a dead container, where it would be lost and could not be repeated.
+        # Ping if in doubt, since a command sent to a dead container would be lost and could not safely be repeated.
         is_doubtful = lock.stamp != route.stamp or now > transport.heard_at + _FRESH
         question = transport, lock.stamp, ping
         if is_doubtful and not await self._pinging.result(question, partial(transport.ping, ping)):
@@ -230,7 +230,9 @@ class Router:
         return True
 
     def _touch(self, route: Route) -> None:
-        """Unlike `note_use` it lifts no hold, as the end of work must not lift a stop that waits for it."""
+        """Records a use. Unlike `note_use` it lifts no hold, or the end of work would cancel a stop that waits for
+        it.
+        """
         if (now := time.monotonic()) > route.used_at + _USE_NOTED_FOR:
             route.used_at = now
             for key in {route.key, route.key.owner}:
@@ -246,7 +248,10 @@ class Router:
             self._touch(lease.route)
 
     async def see_to(self, route: Route) -> None:
-        """After a command was starved. Running work that holds what it lacked will give that back by itself."""
+        """Heals a container in which a command ran out of memory or processes.
+
+        A busy container is left alone, since its running work will free those when it ends.
+        """
         with suppress(SandctlError):  # the command's result matters more
             await self.controller.heal(route.key, route.container_id, forks=1, even_busy=False)
 
@@ -266,6 +271,6 @@ class Router:
         return WorkInterrupted(f"running work in {key} was cut off{after}: {retirement.reason}")
 
     def _release_all(self) -> None:
-        """For the leases of streams that nobody was reading."""
+        """Releases the leases that are left at closing, which belong to streams that nobody was reading."""
         while self._leases:
             self._leases.pop().lock.release()

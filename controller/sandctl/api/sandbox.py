@@ -39,8 +39,10 @@ MAX_READ = 256 * 1024 * 1024
 
 
 class AsyncSandbox(Handle):
-    """It stands for a key, not a container: it outlives replacement, and any use brings back one
-    that was stopped or pruned. Relative paths start at the workdir, and `~` is the sandbox's home.
+    """A handle on one sandbox. It stays valid when the container is replaced, and any use brings back a sandbox that
+    was stopped or pruned.
+
+    Relative paths start at the workdir, and `~` is the sandbox's home.
     """
 
     def __init__(self, router: Router, key: SandboxKey) -> None:
@@ -48,6 +50,7 @@ class AsyncSandbox(Handle):
         self._router = router
         self._core = self._router.core
         self._key = key
+        # Never read: holding it keeps the sandbox's tool list in memory.
         self._allowlist = router.state.tool_allowlists.remember(key)
         self._files = partial(Files, router, key)
         self._recorded = partial(file_call, router, key)
@@ -76,7 +79,10 @@ class AsyncSandbox(Handle):
         max_output: int = MAX_OUTPUT,
         user: str | None = None,
     ) -> ExecResult:
-        """Runs a list as it is, and text of any length under `sh -c`. A non-zero exit is a result, not an error."""
+        """Runs a command and waits for it. A non-zero exit code is returned in the result, and is not raised.
+
+        A list is run as it is. Text, of any length, is run by `sh -c`.
+        """
         execution = Execution(
             self._router, self._key, Invocation.of(command, cwd, env, timeout, stdin, user=user)
         )
@@ -93,7 +99,7 @@ class AsyncSandbox(Handle):
         interactive: bool = False,
         user: str | None = None,
     ) -> AsyncStream:
-        """As `exec`, with output as it comes and no cap. `interactive` keeps stdin open for `write`."""
+        """Like `exec`, but gives output as it comes, with no size limit. `interactive` keeps stdin open for `write`."""
         invocation = partial(Invocation.of, command, cwd, env, timeout, stdin, interactive, user)
         return AsyncStream(self._router, self._key, invocation)
 
@@ -111,7 +117,7 @@ class AsyncSandbox(Handle):
 
     @on_core
     async def processes(self) -> list[AsyncProcess]:
-        """Those that `spawn` started, from any program, oldest first. At least the latest 50 are kept."""
+        """Lists the processes that any program started with `spawn`, oldest first. At least the latest 50 are kept."""
         found = await self._core.blocking(self._controller.state.processes.of, self._key)
         return [AsyncProcess(self._router, self._key, spawned) for spawned in found]
 
@@ -131,7 +137,10 @@ class AsyncSandbox(Handle):
     async def write_file(
         self, path: Path, data: Data, *, mode: int | None = None, user: str | None = None
     ) -> None:
-        """All or nothing. It makes parent folders, and keeps an existing file's links, owner, attributes and mode."""
+        """Writes a file, and makes its parent folders. The file gets all of the data, or stays as it was.
+
+        An existing file keeps its links, owner, attributes and mode.
+        """
         await self._write(path, Chunks(data), mode, user)
 
     async def _write(self, path: Path, chunks: Chunks, mode: int | None, user: str | None) -> None:
@@ -140,32 +149,34 @@ class AsyncSandbox(Handle):
 
     @on_core
     async def list_dir(self, path: Path = ".", *, user: str | None = None) -> list[FileInfo]:
-        """Sorted by name. A link is listed as a link."""
+        """Lists a folder, sorted by name. A link is listed as a link, and is not followed."""
         with self._recorded("list", path, user=user):
             return await self._files(user=user).list(path)
 
     @on_core
     async def stat(self, path: Path, *, user: str | None = None) -> FileInfo:
-        """Follows links. Where the path is one, `target` says what it holds."""
+        """Describes a file or folder, following links. If the path is a link, `target` says where it points."""
         with self._recorded("stat", path, user=user):
             return await self._files(user=user).stat(path)
 
     @on_core
     async def mkdir(self, path: Path, *, user: str | None = None) -> None:
-        """With its parents. One that exists is no error."""
+        """Makes a folder and its parents. It is not an error if the folder exists."""
         with self._recorded("mkdir", path, user=user):
             await self._files(user=user).mkdir(path)
 
     @on_core
     async def remove_file(self, path: Path, *, recursive: bool = False, user: str | None = None) -> None:
-        """A file, a link or an empty folder; with `recursive`, a whole tree."""
+        """Removes a file, a link or an empty folder. With `recursive`, it removes a whole tree."""
         with self._recorded("remove", path, user=user):
             await self._files(user=user).remove(path, recursive)
 
     @on_core
     async def copy_to(self, source: Path, destination: Path, *, user: str | None = None) -> None:
-        """From the host. The copy is named `destination`, or goes inside it where that is `.`,
-        ends in `/`, or where a file is copied to a folder. Folders merge.
+        """Copies a file or folder from the host. A folder is merged into one that exists.
+
+        The copy is named `destination`. It goes inside `destination` instead if that is `.` or ends in `/`, or if a
+        file is copied to a folder.
         """
         with self._recorded("copy-to", source, destination, user=user):
             await copying.copy_to(self._router, self._key, source, destination, user)
@@ -174,20 +185,22 @@ class AsyncSandbox(Handle):
     async def copy_from(
         self, source: Path, destination: Path, *, max_bytes: int = copying.MAX_COPY, user: str | None = None
     ) -> list[str]:
-        """To the host, named as by `copy_to`. Returns what was left out: devices, pipes, links that lead outside,
-        and names that the host's disk refuses or takes for another's.
+        """Copies a file or folder to the host. The copy is named in the same way as by `copy_to`.
+
+        Returns the names that were left out: devices, pipes, links that lead outside, and names that the host's file
+        system refuses or can't tell from another.
         """
         with self._recorded("copy-from", source, destination, user=user):
             return await copying.copy_from(self._router, self._key, source, destination, max_bytes, user)
 
     @on_core
     async def rename(self, source: Path, destination: Path, *, user: str | None = None) -> None:
-        """`destination` is the new name, and a file that has it is replaced. It makes parent folders."""
+        """Renames a file or folder to `destination`, replacing any file of that name. It makes parent folders."""
         with self._recorded("rename", source, destination, user=user):
             await self._files(user=user).rename(source, destination)
 
     def watch(self, path: Path = ".", *, recursive: bool = False, user: str | None = None) -> AsyncWatch:
-        """A `FileChange` for each change in the folder from now on. A rename is a removal and an addition."""
+        """Yields a `FileChange` for each later change in the folder. A rename shows as a removal and an addition."""
         return AsyncWatch(self._router, self._key, path, recursive, user)
 
     def terminal(
@@ -228,7 +241,7 @@ class AsyncSandbox(Handle):
 
     @on_core
     async def end_kernel(self, context: str | None = None) -> None:
-        """Frees its memory. The next cell in that context starts afresh."""
+        """Ends a context's kernel, which frees its memory. The next cell in that context starts a new one."""
         await end_kernel(self._router, self._key, Context(context))
 
     def _snapshotting(self) -> "Snapshotting":
@@ -238,12 +251,12 @@ class AsyncSandbox(Handle):
 
     @on_core
     async def snapshot(self, name: str | None = None) -> Snapshot:
-        """Of its workspace and home, as they are. One with a `name` stays, whatever `snapshots.keep` says."""
+        """Takes a snapshot of the workspace and home. One with a `name` is kept, whatever `snapshots.keep` says."""
         return await self._snapshotting().take(name)
 
     @on_core
     async def snapshots(self) -> list[Snapshot]:
-        """Oldest first."""
+        """Lists the sandbox's snapshots, oldest first."""
         return await self._snapshotting().all()
 
     @on_core
@@ -252,17 +265,20 @@ class AsyncSandbox(Handle):
 
     @on_core
     async def diff(self, a: Snapshot | str, b: Snapshot | str | None = None) -> list[FileChange]:
-        """From one snapshot to another, or to the files as they are. An id or a name serves for a snapshot."""
+        """Lists the changes from snapshot `a` to snapshot `b`, or to the current files if `b` is None.
+
+        A snapshot may be given by its id or name.
+        """
         return await self._snapshotting().diff(a, b)
 
     @on_core
     async def patch(self, a: Snapshot | str, b: Snapshot | str | None = None) -> bytes:
-        """As `diff`, for the workspace alone, in the form that `git apply` takes."""
+        """Like `diff`, but for the workspace alone, and as a patch that `git apply` takes."""
         return await self._snapshotting().patch(a, b)
 
     @on_core
     async def restore(self, snapshot: Snapshot | str, paths: Sequence[Path] | None = None) -> Snapshot:
-        """All of it, or only `paths`. It first takes a snapshot of what it replaces, and returns that."""
+        """Restores a snapshot, or only `paths` from it. It first snapshots what it replaces, and returns that."""
         return await self._snapshotting().restore(snapshot, paths)
 
     @on_core
@@ -274,7 +290,10 @@ class AsyncSandbox(Handle):
         session: str | None = None,
         snapshot: Snapshot | str | None = None,
     ) -> "AsyncSandbox":
-        """Another of its agent's sandboxes, with a copy of its files or of that snapshot. It starts on first use."""
+        """Makes another sandbox for the same agent, with a copy of this one's files or of `snapshot`.
+
+        The new sandbox starts on its first use.
+        """
         if user is None and chat is None and session is None:
             raise InvalidSelection("name the fork: a session, or a user and a chat")
         await self._router.follow_policy()
@@ -285,7 +304,7 @@ class AsyncSandbox(Handle):
 
     @on_core
     async def usage(self) -> Usage:
-        """What it takes up now. It starts no stopped sandbox."""
+        """Reports the resources that the sandbox uses now. It does not start a stopped sandbox."""
         await self._router.follow_policy()
         return await on_own_thread("usage", partial(usage_of, self._router.context, self._key))
 
@@ -294,7 +313,7 @@ class AsyncSandbox(Handle):
         return await AsyncForward(self._router, self._key, port, local_port)._opened()
 
     async def browser(self) -> AsyncBrowser:
-        """Its companion browser, started if need be."""
+        """Opens the sandbox's companion browser, and starts it if necessary."""
         return await AsyncBrowser(self._router, self._key)._opened()
 
     @on_core
@@ -303,13 +322,16 @@ class AsyncSandbox(Handle):
 
     @on_core
     async def stop(self, *, now: bool = False) -> bool:
-        """Until its next use. False where it first waits for running work, which `now` ends."""
+        """Stops the sandbox until its next use.
+
+        Returns False if the stop must first wait for running work. With `now`, that work is ended instead.
+        """
         self._router.require_open()
         return await self._controller.stop(self._key, now=now)
 
     @on_core
     async def remove(self, *, purge: bool = False, now: bool = False) -> bool:
-        """As `stop`, but the container goes. Its files stay, unless `purge`."""
+        """Like `stop`, but also removes the container. The sandbox's files are kept, unless `purge` is true."""
         self._router.require_open()
         return await self._controller.remove(self._key, purge=purge, now=now)
 
@@ -322,8 +344,10 @@ def as_blocking(sandbox: AsyncSandbox) -> "Sandbox":
 
 
 class Sandbox(BlockingHandle[AsyncSandbox]):
-    """It stands for a key, not a container: it outlives replacement, and any use brings back one
-    that was stopped or pruned. Relative paths start at the workdir, and `~` is the sandbox's home.
+    """A handle on one sandbox. It stays valid when the container is replaced, and any use brings back a sandbox that
+    was stopped or pruned.
+
+    Relative paths start at the workdir, and `~` is the sandbox's home.
     """
 
     def __init__(self, router: Router, key: SandboxKey) -> None:
@@ -349,7 +373,7 @@ class Sandbox(BlockingHandle[AsyncSandbox]):
         interactive: bool = False,
         user: str | None = None,
     ) -> Stream:
-        """As `exec`, with output as it comes and no cap. `interactive` keeps stdin open for `write`."""
+        """Like `exec`, but gives output as it comes, with no size limit. `interactive` keeps stdin open for `write`."""
         return Stream(
             self._handle.stream(
                 command, timeout=timeout, cwd=cwd, env=env, stdin=stdin, interactive=interactive, user=user
@@ -357,7 +381,7 @@ class Sandbox(BlockingHandle[AsyncSandbox]):
         )
 
     def watch(self, path: Path = ".", *, recursive: bool = False, user: str | None = None) -> Watch:
-        """A `FileChange` for each change in the folder from now on. A rename is a removal and an addition."""
+        """Yields a `FileChange` for each later change in the folder. A rename shows as a removal and an addition."""
         return Watch(self._handle.watch(path, recursive=recursive, user=user))
 
     def terminal(
@@ -374,7 +398,10 @@ class Sandbox(BlockingHandle[AsyncSandbox]):
         return Terminal(self._handle.terminal(command, cols=cols, rows=rows, cwd=cwd, env=env, user=user))
 
     def write_file(self, path: Path, data: Data, *, mode: int | None = None, user: str | None = None) -> None:
-        """All or nothing. It makes parent folders, and keeps an existing file's links, owner, attributes and mode."""
+        """Writes a file, and makes its parent folders. The file gets all of the data, or stays as it was.
+
+        An existing file keeps its links, owner, attributes and mode.
+        """
         chunks = Chunks(data)
         chunks.read_here(self._core, partial(self._handle._write, path, chunks, mode, user))
 

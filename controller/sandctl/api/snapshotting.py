@@ -48,7 +48,7 @@ class Snapshotting:
         return await long_work(context, key, run)
 
     async def _require_files(self) -> None:
-        """One that has never run is made, as by any other use."""
+        """Starts a sandbox that has never run, as any other use would, so that it has files."""
         claim = self._router.state.claims.find(self._key)
         if claim is None or claim.awaits == "seed":
             await self._router.open(self._key)

@@ -74,7 +74,7 @@ class Stored:
                 return entries.parse((entry_record(entry, descriptor) for entry in listed), path)
 
     def _steps(self, path: str) -> list[str]:
-        """From the storage's own folder. No other mount may be at the path, above it or in it."""
+        """The names that lead to `path` from the storage's folder. No other mount may be at it, above it or in it."""
         spec = self.spec
         own = {HOME: "home"} | ({} if spec.workspace_access == "rw" else {spec.workdir: "workspace"})
         mount = max((folder for folder in own if within(path, folder)), key=len, default=None)

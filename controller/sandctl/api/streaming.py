@@ -45,11 +45,11 @@ class AsyncStream(Handle):
 
     @property
     def limits(self) -> tuple[LimitHit, ...]:
-        """The sandbox's limits that it ran into. Empty until its output has been read to the end."""
+        """The sandbox's limits that the command ran into. It is empty until the output has been read to the end."""
         return self._execution.limits if self._execution else ()
 
     async def write(self, data: bytes | str) -> bool:
-        """For an `interactive` one. False where the command takes no more."""
+        """Writes to the stdin of an `interactive` stream. Returns False if the command takes no more input."""
         with self._outliving_manager():
             return await self._core.awaited(self._write(data))
         return False
@@ -59,7 +59,7 @@ class AsyncStream(Handle):
             await self._core.awaited(self._close_stdin())
 
     async def send_signal(self, signal: int | str) -> None:
-        """To the command, and all that it has started."""
+        """Sends a signal to the command and everything that it has started."""
         with self._outliving_manager():
             await self._core.awaited(self._send_signal(signal))
 
@@ -96,7 +96,7 @@ class AsyncStream(Handle):
         await self.close()
 
     def _outliving_manager(self) -> suppress:
-        """Closing the manager ends a command that has started, and a call on it then is no mistake."""
+        """Suppresses ManagerClosed once the command has started, since closing the manager simply ended it."""
         return suppress(*[ManagerClosed] if self._execution else [])
 
     def _next_without_manager(self, error: ManagerClosed) -> Output | None:
@@ -167,11 +167,11 @@ class Stream(BlockingHandle[AsyncStream]):
 
     @property
     def limits(self) -> tuple[LimitHit, ...]:
-        """The sandbox's limits that it ran into. Empty until its output has been read to the end."""
+        """The sandbox's limits that the command ran into. It is empty until the output has been read to the end."""
         return self._handle.limits
 
     def write(self, data: bytes | str) -> bool:
-        """For an `interactive` one. False where the command takes no more."""
+        """Writes to the stdin of an `interactive` stream. Returns False if the command takes no more input."""
         with suppress(ManagerClosed):
             return self._core.run(self._handle._write(data))
         return False
@@ -181,7 +181,7 @@ class Stream(BlockingHandle[AsyncStream]):
             self._core.run(self._handle._close_stdin())
 
     def send_signal(self, signal: int | str) -> None:
-        """To the command, and all that it has started."""
+        """Sends a signal to the command and everything that it has started."""
         with suppress(ManagerClosed):
             self._core.run(self._handle._send_signal(signal))
 

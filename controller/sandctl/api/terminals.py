@@ -16,10 +16,10 @@ from sandctl.errors import InvalidArgument, ManagerClosed
 from sandctl.waiting import KeptRead
 
 SHELL = ["sh", "-c", "command -v bash >/dev/null && exec bash; exec sh"]
-# Before the program starts, which may ask for the size only once.
+# The size is set before the program starts, since the program may ask for it only once.
 _SIZED = 'stty cols "$0" rows "$1" 2>/dev/null; shift; exec "$@"'
 _LARGEST = 65535
-# A longer one is sent as input, which a terminal would echo and edit.
+# A longer command would have to be sent as input, which a terminal would echo and edit.
 _LONGEST_COMMAND = 100_000
 
 
@@ -52,7 +52,10 @@ def in_terminal(
 
 
 class AsyncTerminal(Handle):
-    """It starts when it is awaited, entered or used. Iterate for what it shows, as bytes with their escapes."""
+    """A command in a terminal, which starts when it is awaited, entered or used.
+
+    Iterate over it for its output, as bytes that include escape sequences.
+    """
 
     def __init__(self, stream: AsyncStream) -> None:
         self._stream = stream
@@ -66,7 +69,7 @@ class AsyncTerminal(Handle):
         return KILLED if self._was_killed else self._stream.exit_code
 
     async def write(self, data: bytes | str) -> bool:
-        """As if typed, so "\\x03" is Ctrl-C. False once it has ended."""
+        """Sends `data` as if it were typed, so "\\x03" is Ctrl-C. Returns False once the command has ended."""
         return await self._stream.write(data)
 
     @on_core
@@ -75,7 +78,7 @@ class AsyncTerminal(Handle):
         await (await self._stream._started()).resize(rows, cols)
 
     async def kill(self) -> None:
-        """Ends it, and all that it started."""
+        """Kills the command and everything that it started."""
         self._was_killed = self._was_killed or self._stream.exit_code is None
         await self._stream.close()
 
@@ -103,7 +106,10 @@ class AsyncTerminal(Handle):
 
 
 class Terminal(BlockingHandle[AsyncTerminal]):
-    """Iterate for what it shows, as bytes with their escapes. Leaving its `with` block kills it."""
+    """A command in a terminal. Leaving its `with` block kills it.
+
+    Iterate over it for its output, as bytes that include escape sequences.
+    """
 
     def __init__(self, terminal: AsyncTerminal) -> None:
         self._stand_for(terminal)
@@ -115,13 +121,13 @@ class Terminal(BlockingHandle[AsyncTerminal]):
         return self._handle.exit_code
 
     def write(self, data: bytes | str) -> bool:
-        """As if typed, so "\\x03" is Ctrl-C. False once it has ended."""
+        """Sends `data` as if it were typed, so "\\x03" is Ctrl-C. Returns False once the command has ended."""
         return self._stream.write(data)
 
     resize = blocking(AsyncTerminal.resize)
 
     def kill(self) -> None:
-        """Ends it, and all that it started."""
+        """Kills the command and everything that it started."""
         with suppress(ManagerClosed):
             self._core.run(self._handle.kill())
 

@@ -38,7 +38,9 @@ def _written_whole(path: str) -> Iterator[IO[bytes]]:
                     f"{path} is not a file; name the archive, such as sandboxes.tar, or `-` for stdout"
                 )
             if path.endswith((".xz", ".bz2", ".zst", ".zip")):
-                raise InvalidArgument(f"{path} would not be what its name says; end it in .tar or .tar.gz")
+                raise InvalidArgument(
+                    f"{path} names a format that sandctl does not write; end it in .tar or .tar.gz"
+                )
             stack.callback(os.close, folder := os.open(os.path.dirname(path), os.O_RDONLY | os.O_DIRECTORY))
             temporary = stack.enter_context(replacing(folder, os.path.basename(path)))
             file = stack.enter_context(new_file(folder, temporary, 0o600, buffered=True))
@@ -56,7 +58,7 @@ def _written_whole(path: str) -> Iterator[IO[bytes]]:
 
 
 def selected(router: Router, selection: Selection) -> list[SandboxKey]:
-    """Those that have storage, pruned ones too."""
+    """The selected sandboxes that have storage, including pruned ones."""
     claims, keys = router.state.claims, router.controller.known_keys(selection, shelved=True)
     found = [key for key in keys if not key.is_spare and (claim := claims.find(key)) and not claim.awaits]
     for key in keys:

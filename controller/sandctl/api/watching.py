@@ -36,7 +36,10 @@ _LIMITS = {
 
 
 class AsyncWatch(AsyncClosing):
-    """It begins when it is awaited or entered, and ends when the folder goes. Meanwhile the sandbox is busy."""
+    """A watch on a folder, which begins when it is awaited or entered. Iterate over it for each `FileChange`.
+
+    It ends when it is closed or the folder is removed. Until then, the sandbox counts as busy.
+    """
 
     _execution: Execution | None = None
     _lines: Lines | None = None
@@ -81,7 +84,7 @@ class AsyncWatch(AsyncClosing):
             if kind == "failed":
                 raise file_error(str(text), self._path, _LIMITS.get(str(text), ""))
             if kind != "ready" and not (kind in _CHANGES and isinstance(text, str) and _is_within(text)):
-                raise ProtocolError("the sandbox told of a change that can't be")
+                raise ProtocolError("the sandbox reported a change that is not valid")
         except Exception:
             await self._close()
             raise
@@ -118,7 +121,10 @@ def _is_within(path: str) -> bool:
 
 
 class Watch(BlockingClosing[AsyncWatch]):
-    """Iterate for each `FileChange`. It ends when it is closed, or the folder goes. Meanwhile the sandbox is busy."""
+    """A watch on a folder. Iterate over it for each `FileChange`.
+
+    It ends when it is closed or the folder is removed. Until then, the sandbox counts as busy.
+    """
 
     def __init__(self, watch: AsyncWatch) -> None:
         self._stand_for(watch)

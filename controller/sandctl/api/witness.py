@@ -52,7 +52,11 @@ class Witness:
         return limits_hit(self._spec, evidence)
 
     def _takes_a_kill(self, kills: range, code: int | None) -> bool:
-        """The count is the whole sandbox's. So a command that was killed claims its kill, which clears those beside it."""
+        """Whether a kill for memory is put down to this command.
+
+        The kernel counts kills for the whole sandbox. A command that was killed claims one, so that the commands
+        beside it are not blamed for it.
+        """
         if not kills or self._transport is None:
             return bool(kills)
         claimed = _claimed.setdefault(self._transport, deque(maxlen=_MOST_KILLS))

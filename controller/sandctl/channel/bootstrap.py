@@ -31,14 +31,14 @@ _FROM_ARGUMENTS = """
 start = 2 + int(sys.argv[1])
 load(zip(sys.argv[start::2], sys.argv[start + 1::2])).main(*sys.argv[2:start])
 """
-# Isolated and with no site, so that no file or variable of the sandbox's can stand in for a module.
+# Python runs isolated and without `site`, so that no file or variable in the sandbox can replace a module.
 _PYTHON = ("python3", "-I", "-S", "-X", "utf8", "-c")
 ARGV = (*_PYTHON, _LOAD + _FROM_STREAM)
 
 
 @cache
 def _sources(*modules: str, package: str = _RESIDENT) -> list[tuple[str, str]]:
-    """Each comes after those that it imports."""
+    """The modules' names and source. List each module after those that it imports."""
     places = [("sandctl", "process_name"), *((package, name) for name in modules)]
     return [(f"{home}.{name}", files(home).joinpath(f"{name}.py").read_text()) for home, name in places]
 
@@ -51,7 +51,7 @@ def program() -> bytes:
 
 
 def command(package: str, modules: Sequence[str], *arguments: str) -> list[str]:
-    """One that calls the last module's `main`. Its stdin stays free, since its source goes as arguments."""
+    """A command line that calls the last module's `main`. The source goes as arguments, so stdin stays free."""
     sources = (part for source in _sources(*modules, package=package) for part in source)
     return [*_PYTHON, _LOAD + _FROM_ARGUMENTS, str(len(arguments)), *arguments, *sources]
 
@@ -61,7 +61,7 @@ def resident(module: str, *arguments: str) -> list[str]:
 
 
 def kernel_keeper(*arguments: str) -> list[str]:
-    """Unlike the rest, it needs what is installed in the sandbox."""
+    """The command line of a kernel's keeper. It is not isolated, since it imports the sandbox's own packages."""
     argv = command(_RESIDENT, ("wire", "counters", "kernels"), *arguments)
     return [word for word in argv[: len(_PYTHON)] if word not in ("-I", "-S")] + argv[len(_PYTHON) :]
 

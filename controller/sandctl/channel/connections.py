@@ -39,7 +39,7 @@ class Connections:
         self._opening: Shared[Transport] = Shared()
 
     def live(self, container_id: ContainerId) -> Transport | None:
-        """What `to` would give, if that is open."""
+        """The transport that `to` would return, if it is already open."""
         if resident := _alive(self._resident.get(container_id)):
             return resident
         fallback, plain = self._fallbacks.get(container_id), _alive(self._plain.get(container_id))
@@ -63,7 +63,10 @@ class Connections:
         )
 
     async def as_user(self, container_id: ContainerId, user: str, *, plain: bool = False) -> Transport:
-        """Root's is kept. Any other is the caller's to close, since that user may be removed, or made anew."""
+        """A transport that runs as `user`. Root's is kept for reuse.
+
+        The caller must close any other, since that user may be removed or made anew.
+        """
         if user not in ROOT_USERS or plain:
             return await self._open_as(container_id, user, plain)
 
@@ -98,7 +101,9 @@ class Connections:
         raise unknown if is_up else OutcomeUnknown("the connection to the sandbox ended")
 
     def open_ahead(self, container_id: ContainerId) -> None:
-        """From any thread. If it fails, the first use tries again, and reports that."""
+        """Starts to open a transport, from any thread. If that fails, the first use tries again and reports the
+        error.
+        """
         if not _alive(self._resident.get(container_id)) and container_id not in self._fallbacks:
             self._core.start(self.to(container_id))
 
@@ -151,7 +156,7 @@ class Connections:
         return new
 
     def close(self) -> None:
-        """From any thread but the loop's. One that is still opening ends with the core."""
+        """Closes every transport, from any thread but the loop's. One that is still opening ends with the core."""
 
         async def close_all() -> None:
             for transport in (*self._resident.values(), *self._plain.values(), *self._roots.values()):

@@ -11,7 +11,7 @@ from sandctl.waiting import Changes
 
 class Duplex:
     def __init__(self, connection: socket.socket, early: bytes = b"", *, is_framed: bool = False) -> None:
-        """`early` has been read from it already. One that `is_framed` carries two streams, in the engine's way."""
+        """`early` is what was already read from the socket. With `is_framed`, it carries the engine's two streams."""
         self._loop = asyncio.get_running_loop()
         self._socket = connection
         self._descriptor = connection.fileno()
@@ -60,7 +60,7 @@ class Duplex:
                 self._flush()
 
     async def write(self, data: bytes) -> bool:
-        """False where it takes no more."""
+        """Sends `data`, and waits until it has gone. Returns False if the far end takes no more."""
         self.send(data)
         await self._changes.until(lambda: not self._unsent)
         return not self._input_ended
@@ -96,7 +96,7 @@ class Duplex:
             self._flush()
 
     def end_output(self) -> None:
-        """What has arrived can still be read."""
+        """Stops receiving. What has already arrived can still be read."""
         with suppress(OSError):
             self._socket.shutdown(socket.SHUT_RD)
 

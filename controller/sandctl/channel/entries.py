@@ -22,8 +22,10 @@ _KINDS: dict[int, Literal["file", "dir", "symlink"]] = {
 
 @dataclass(frozen=True, slots=True)
 class FileInfo:
-    """`mode` holds the permission bits alone; `modified` is in seconds since the epoch.
-    `target` is what a link holds, and None for anything else.
+    """A file, folder or link in a sandbox.
+
+    `mode` holds only the permission bits, and `modified` is in seconds since the epoch. `target` is where a link
+    points, and None for anything else.
     """
 
     name: str
@@ -40,7 +42,7 @@ class FileInfo:
 
 
 class Listing:
-    """A record named `.` is of `path` itself."""
+    """Parses the records of a listing as they arrive. A record named `.` describes `path` itself."""
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -67,7 +69,7 @@ class Listing:
             self.finish()
 
     def finish(self) -> list[FileInfo]:
-        """Sorted by name."""
+        """Returns the entries, sorted by name."""
         if self._buffer:
             raise ProtocolError("the sandbox sent a listing that can't be read")
         return sorted(self._entries, key=lambda entry: entry.name)

@@ -12,9 +12,9 @@ from sandctl.errors import EngineError
 from sandctl.ids import ContainerId
 from sandctl_policy.paths import SANDBOX_HOME
 
-# Each takes one of the core's few threads, and other sandboxes need some too.
+# Each start takes one of the core's few threads, and other sandboxes need some too.
 _STARTS_AT_ONCE = 4
-# Another user must not be led by what the sandbox's own can write: its home, or the end of its PATH.
+# Another user must not use what the sandbox's own user can write, which is its home and the end of its PATH.
 _AS_ANOTHER = f"""
 set -f; IFS=:; kept=
 for part in $PATH; do case $part in {SANDBOX_HOME}/*) ;; *) kept=$kept:$part;; esac; done
@@ -31,7 +31,7 @@ shift; exec "$program" "$@"
 
 
 class Execs:
-    """Starts them in one container. A caller that is cancelled meanwhile would lose its process, so none may be."""
+    """Starts execs in one container. Never cancel `start`, since the process would then be lost."""
 
     def __init__(
         self, core: Core, engine: Engine, container_id: ContainerId, user: str | None = None
@@ -71,7 +71,7 @@ class Streams(Duplex):
             await self._core.blocking(self._process.resize, rows, columns)
 
     async def exit_code(self) -> int | None:
-        """After the output has ended. None where it is not known."""
+        """The exit code, or None if it is not known. Call it after the output has ended."""
         with suppress(EngineError):
             return await self._core.blocking(self._process.exit_code)
         return None

@@ -43,7 +43,7 @@ _NEEDS_ROOT = re.compile(
 )
 _NO_SPACE = "no space left on device"
 _NO_MEMORY = "cannot allocate memory|memoryerror|out of memory|memory exhausted|bad_alloc"
-# By name: what is used up, how programs say so, and the signal that the kernel sends.
+# For each ulimit: what is used up, how programs say so, and the signal that the kernel sends.
 _ULIMITS = {
     "nofile": ("open files", "too many open files|no file descriptors available", None),
     "fsize": ("a file's size", "file too large|file size limit exceeded", signal.SIGXFSZ),
@@ -78,7 +78,7 @@ class Evidence:
 
 
 def limits_hit(spec: ContainerSpec, evidence: Evidence) -> tuple[LimitHit, ...]:
-    """No message holds text from the sandbox."""
+    """The limits that the evidence points to. No message quotes text from the sandbox."""
     checks: tuple[Callable[[ContainerSpec, Evidence], Iterator[LimitHit]], ...]
     checks = (_memory, _processes, _ulimits, _disk, _room, _read_only, _privileges, _network)
     if spec.loan:  # OpenClaw tells its agents of their confinement, and results stay as its own backend's
@@ -145,7 +145,7 @@ def _paths(words: str, evidence: Evidence, likely: Collection[str] = ()) -> Iter
 
 
 def _names(text: str, path: str) -> bool:
-    """Whether a relative path in the text leads to it, from any folder on the way."""
+    """Whether the text has a relative path that leads to `path` from one of its parent folders."""
     names = path.strip("/").split("/")
     tails = "|".join(re.escape("/".join(names[depth:])) for depth in range(len(names)))
     return re.search(_RELATIVE % tails, text) is not None
@@ -168,7 +168,7 @@ def _disk(spec: ContainerSpec, evidence: Evidence) -> Iterator[LimitHit]:
         words, evidence.complaints, re.IGNORECASE
     )
     own = (HOME,) if spec.workspace_access == "rw" else (HOME, spec.workdir)
-    # As on a cluster, where it is the volume's size.
+    # The storage itself can fill, as on a cluster, where `disk` is the volume's size.
     is_full = any(path is None or _mount_of(spec, path) in own for path in _paths(_NO_SPACE, evidence))
     if evidence.over_disk or is_full or (is_capped and "fsize" not in spec.ulimits):
         yield LimitHit(

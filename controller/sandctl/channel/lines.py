@@ -15,7 +15,7 @@ class Lines:
         self._held, self._searched = bytearray(), 0
 
     async def next(self) -> tuple[str, Any] | None:
-        """Each is a kind and its content. None at the end. To cancel this loses nothing."""
+        """Returns the next line's kind and content, or None at the end. Cancelling this loses no data."""
         while (end := self._held.find(b"\n", self._searched)) < 0:
             if (searched := len(self._held)) > self._longest:
                 raise ProtocolError("the sandbox sent a line that is too long")

@@ -38,7 +38,7 @@ class Link:
         self._changes = Changes()
         self._greeted = False
         self.complaint = b""
-        """The last that came in place of a greeting."""
+        """The last output that came in place of a greeting."""
         self.error: OutcomeUnknown | None = None
         self.heard_at = time.monotonic()
         self.reading = asyncio.create_task(self._read())
@@ -61,7 +61,7 @@ class Link:
         self._outward.send(wire.frame(kind, number, payload))
 
     def move(self, shortcut: Duplex) -> None:
-        """Each side's last frame on the exec's stream is MOVE, so calls that are under way lose nothing."""
+        """Moves the stream to `shortcut`. Each side's last frame on the exec is MOVE, so running calls lose nothing."""
         self.send(wire.MOVE, 0)
         self._outward = shortcut
         if self.error:
@@ -112,7 +112,7 @@ class Link:
             del self._calls[number]
 
     def lose(self, error: OutcomeUnknown) -> OutcomeUnknown:
-        """Its calls fail once `on_loss` has seen to them. Returns the first error that it was given."""
+        """Closes the streams, and returns the link's first error. Its calls fail once `on_loss` has dealt with them."""
         self.error = self.error or error
         self._streams.close()
         self._outward.close()
@@ -194,7 +194,7 @@ class Call:
         return stream, b"".join(pieces)
 
     async def write(self, data: bytes) -> bool:
-        """False where the call has ended, and takes no more."""
+        """Sends input. Returns False if the call has ended, and takes no more."""
         for start in range(0, len(data), wire.CHUNK):
             await self._await(lambda: self._credit > 0)
             if self._over():
@@ -208,7 +208,7 @@ class Call:
         self._link.send(wire.INPUT_END, self.number)
 
     async def cancel(self, *, abandon: bool, patience: float) -> bool:
-        """Whether the sandbox confirmed it in time."""
+        """Cancels the call, and returns whether the sandbox confirmed that in time."""
         if abandon:
             self._abandoned = True
             self._unread.clear()

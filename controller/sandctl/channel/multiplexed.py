@@ -20,12 +20,12 @@ from sandctl_policy.spec import SOCKETS
 _START_PATIENCE = 60.0
 _FILE_PATIENCE = 120.0
 _CANCEL_PATIENCE = 5.0
-# A new session's first output, or a program's only command, should not wait for a shortcut.
+# The shortcut is set up after this delay, so that it does not slow a sandbox's first command.
 _FIRST_CALLS = 0.05
 
 
 class NotStarted(Exception):
-    """The resident program did not greet. With `lacks_python`, that is the image's way, and no fault."""
+    """The resident program did not greet. With `lacks_python`, the image has no Python, which is not a fault."""
 
     def __init__(self, complaint: str, *, lacks_python: bool) -> None:
         super().__init__(complaint)

@@ -11,7 +11,7 @@ from sandctl.channel.resident.tars import CHUNK, END, file_entry
 
 
 def pack(folder: str) -> Iterator[bytes]:
-    """In large pieces, since each costs a trip between threads."""
+    """Yields the archive in large pieces, since each costs a trip between threads."""
     gathered = bytearray()
     for piece in _pieces(folder):
         gathered += piece
@@ -37,7 +37,7 @@ def _pieces(folder: str) -> Iterator[bytes]:
             member = tarfile.TarInfo(whole)
             member.mode, member.mtime = found.st_mode & 0o777, max(int(found.st_mtime), 0)
             if stat.S_ISDIR(found.st_mode):
-                # Writable, or what is in it could not be unpacked.
+                # A folder must be writable, or its contents could not be unpacked.
                 member.type, member.mode = tarfile.DIRTYPE, member.mode | 0o700
                 yield member.tobuf(tarfile.GNU_FORMAT)
             elif stat.S_ISLNK(found.st_mode):

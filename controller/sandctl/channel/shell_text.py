@@ -27,7 +27,11 @@ class Delivery:
 
 
 def deliver(argv: Sequence[str], *, has_stdin: bool, prefers_bash: bool) -> Delivery:
-    """With `prefers_bash`, `argv` ends in the text. It is then in no command line, where `pkill -f` would match it."""
+    """Decides how the shell text in `argv` reaches its shell.
+
+    With `prefers_bash`, the text is the last argument. It is then kept out of every command line, where `pkill -f`
+    would match it.
+    """
     at = len(argv) - 1 if prefers_bash else _long_text_at(argv)
     if at is None:
         return Delivery(argv)
@@ -53,7 +57,10 @@ def _long_text_at(argv: Sequence[str]) -> int | None:
 
 
 def _reader(size: int, end: str, has_stdin: bool) -> str:
-    """One line, so that the text keeps its line numbers. Without its `end`, none of the text is run."""
+    """Shell code that reads the text from stdin, and runs it only if its `end` mark arrived.
+
+    It is one line, so that the text keeps its line numbers.
+    """
     return (
         # Not `head -c`, which in busybox reads ahead.
         f"{_TEXT}=$(command -p dd bs={size} count=1 iflag=fullblock 2>/dev/null) || :; "

@@ -15,13 +15,16 @@ from sandctl.forking import keep_from_children
 from sandctl.store import sockets
 from sandctl.store.disk import remove_file
 
-# Any process in the sandbox may connect too, and without end.
+# Any process in the sandbox may connect too, any number of times, so only this many connections are checked.
 _MOST_STRANGERS = 8
 
 
 async def connected(folder: str, dial: Callable[[str, str], Awaitable[bool]]) -> socket.socket | None:
-    """`dial` has the program connect to a name in the folder, and send a token. None where that can't be done."""
-    # The watcher takes no notice when a name of this form goes.
+    """Returns a socket to the resident program, or None if it can't connect.
+
+    `dial` asks the program to connect to a name in the folder, and to send a token that proves who it is.
+    """
+    # The watcher ignores the removal of a name of this form.
     name, token = f".new-{token_hex(8)}", token_hex(16)
     try:
         with suppress(OSError), sockets.listen(os.path.join(folder, name), 0o666) as listener:

@@ -4,7 +4,8 @@ from sandctl.channel.plain.processes import FUNCTIONS
 from sandctl.channel.plain.scripts import unseen
 from sandctl.channel.transport import Command, Transport
 
-# All are found before any is sent it. A command that was only just started may not have its own name yet.
+# The script finds every process before it signals any. It retries, since a command that has only just started may
+# still have the name of sandctl's shell.
 _SCRIPT = (
     FUNCTIONS
     + """
@@ -23,7 +24,7 @@ done
 
 
 async def send_signal(transport: Transport, marker: str, number: int) -> None:
-    """`number` is Linux's."""
+    """`number` is the signal's number on Linux."""
     argv, env = unseen(_SCRIPT, [marker, str(number)])
     running = await transport.run(Command(argv, "/", env, expendable=False))
     try:

@@ -28,6 +28,6 @@ class Spellings:
         return name not in listing
 
     def note(self, folder: int, name: str) -> None:
-        """Of an entry that was just made, so that its folder need not be listed again."""
+        """Remembers an entry that was just made, so that its folder need not be listed again."""
         found = os.fstat(folder)
         self._listings.get((found.st_dev, found.st_ino), set()).add(name)

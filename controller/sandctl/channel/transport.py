@@ -22,7 +22,7 @@ def counters_of(before: Mapping[str, object], after: Mapping[str, object]) -> Co
 
 
 async def feed(write: Callable[[bytes], Awaitable[bool]], chunks: AsyncIterable[bytes]) -> bool:
-    """Whether all of it was taken."""
+    """Writes each chunk, and returns whether all of them were taken."""
     async for chunk in chunks:
         if not await write(chunk):
             return False
@@ -41,15 +41,15 @@ class Command:
     has_stdin: bool = False
     marker: str = field(default_factory=lambda: token_hex(8))
     detached: bool = False
-    """It is only started, with no streams, and outlives the transport."""
+    """A detached command is only started. It has no streams, and outlives the transport."""
     expendable: bool = True
     """When memory runs out, it is killed before any of sandctl's own processes."""
     listeners: Mapping[int, Sequence[str]] = field(default_factory=dict)
-    """By port, a command to run first where nothing listens there. Only the resident program does this."""
+    """For each port, a command to run first if nothing listens there. Only the resident program does this."""
     terminal: bool = False
-    """Only plain execs can give it one."""
+    """Only plain execs can give a command a terminal."""
     workdir: str = "/"
-    """The sandbox's own. One that was closed by `chmod` is opened again first, or no command could undo that."""
+    """The sandbox's workdir. If `chmod` has closed it, it is reopened first, since no command could do that."""
 
 
 class Running(Protocol):
@@ -59,7 +59,7 @@ class Running(Protocol):
         """The next output and its stream; None at the end. Raises OutcomeUnknown."""
 
     async def write(self, data: bytes) -> bool:
-        """False where it takes no more."""
+        """Sends input. Returns False if the command takes no more."""
 
     def close_stdin(self) -> None: ...
 
@@ -70,11 +70,11 @@ class Running(Protocol):
 
     @property
     def exit_code(self) -> int:
-        """Once `read` has given None."""
+        """It is known once `read` has returned None."""
 
     @property
     def counters(self) -> Counters:
-        """Likewise."""
+        """These are known once `read` has returned None."""
 
 
 class Transport(Protocol):
@@ -99,13 +99,16 @@ class Transport(Protocol):
     async def run(self, command: Command) -> Running: ...
 
     async def find(self, markers: Sequence[str]) -> Running:
-        """Prints those that some process still carries."""
+        """Starts a command that prints the markers that some process still carries."""
 
     async def end(self, marker: str) -> None:
-        """Ends the tree of a command that was detached, by any process."""
+        """Ends a detached command's process tree, whichever host process started it."""
 
     async def connect(self, port: int | str) -> Running | None:
-        """To the sandbox's loopback, or a socket's path. None where nothing listens. Empty output is its end."""
+        """Connects to a port on the sandbox's loopback, or to a socket's path. Returns None if nothing listens.
+
+        An empty piece of output means that the far end has stopped writing.
+        """
 
     def accept(self, path: str, *, lead: bool) -> Callable[[], Awaitable[Running | None]] | None:
         """Listens at `path` in the sandbox, and gives a function that waits for one connection. None where it can't."""
@@ -113,26 +116,28 @@ class Transport(Protocol):
     def read_file(self, path: str, offset: int, limit: int) -> AsyncGenerator[bytes, None]: ...
 
     async def write_file(self, path: str, chunks: AsyncIterable[bytes], mode: int | None) -> None:
-        """All or nothing, also where `chunks` raises. A file that exists stays the same file in all but content."""
+        """Writes the whole file or nothing, even if `chunks` raises. An existing file changes only in content."""
 
     def describe(self, path: str, *, contents: bool) -> AsyncGenerator[bytes, None]:
         """Records for `entries.Listing`: of the path itself, or of what is in it."""
 
     async def is_direct(self, path: str) -> bool:
-        """Whether it is known that no link lies on the way to it. It need not exist."""
+        """Whether the path is known to pass through no link. It need not exist."""
 
     async def make_folder(self, path: str) -> None: ...
 
     async def remove(self, path: str, *, recursive: bool) -> None: ...
 
     async def rename(self, path: str, to: str) -> None:
-        """As the system's own, but it makes parents, and can cross to another file system."""
+        """Like the system's rename, but it makes parent folders, and can cross to another file system."""
 
     def packer(self, folder: str) -> Program:
         """A command that writes the folder's contents as a tar archive."""
 
     def unpacker(self, folder: str, staging: str) -> Program:
-        """One that merges an archive into the folder. If it is killed, it may leave the folder `staging`."""
+        """A command that merges an archive into the folder. If it is killed, it may leave the folder `staging`
+        behind.
+        """
 
     def close(self) -> None:
-        """Also ends the commands that are under way."""
+        """Closes the transport, and ends the commands that are under way."""

@@ -38,7 +38,7 @@ class _Root:
             raise OSError(errno.EILSEQ, "another entry answers to this name")
 
     def folder(self, names: list[str]) -> int:
-        """It stays open until another is asked for, since the next entry is most often beside this one."""
+        """Opens a folder, and keeps it open until another is asked for, since the next entry is usually in it too."""
         if self._latest is None or self._latest[0] != names:
             self.leave()
             with _entered(self, names) as folder:
@@ -52,7 +52,7 @@ class _Root:
 
 
 class _Metered(Forwards):
-    """It gives out only as much as has been allowed."""
+    """A stream that fails once more than `allowed` bytes are read from it."""
 
     allowed = _MOST_HEADER
 
@@ -125,7 +125,7 @@ def _entered(root: _Root, names: list[str]) -> Iterator[int]:
 
 
 def _stays_inside(link: str, depth: int) -> bool:
-    """Climbing is safe only at the start: after a name, `..` may be climbing out of another link."""
+    """Whether a link stays in the target. `..` is safe only at its start, since a name before it may be a link."""
     names = [name for name in link.split("/") if name not in ("", ".")]
     climbs = names.count("..")
     return bool(link) and not link.startswith("/") and climbs <= depth and names[:climbs] == [".."] * climbs

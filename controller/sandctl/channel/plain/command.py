@@ -88,7 +88,7 @@ class PlainCommand:
         return started
 
     async def _await_start(self) -> None:
-        """Until then there is no process for `cancel` to find."""
+        """Waits for the wrapper's first token. Until then there is no process for `cancel` to find."""
         early = {STDOUT: b"", STDERR: b""}
         while self._token not in early[STDOUT] and sum(map(len, early.values())) < _MOST_BEFORE_START:
             if (chunk := await self._streams.read()) is None:
@@ -123,7 +123,7 @@ class PlainCommand:
             self._held[stream] = b""
 
     async def _settle(self) -> None:
-        """Once it has its exit code, the wrapper can go."""
+        """Lets the wrapper go, once the exit code is known."""
         if self._code is None:
             return
         try:

@@ -44,7 +44,7 @@ for each in $active; do sweep "$each"; done
 
 
 class Guard:
-    """It answers each line with one dot, in order."""
+    """The host's end of the guard, which answers each line with one dot, in order."""
 
     def __init__(self, execs: Execs, streams: Streams) -> None:
         self._execs = execs
@@ -67,7 +67,7 @@ class Guard:
             self.close()
 
     async def tell(self, *lines: str, patience: float = _PATIENCE) -> bool:
-        """Whether they were carried out in time."""
+        """Sends the lines, and returns whether the guard carried them out in time."""
         turn = self._told = self._told + len(lines)
         self._streams.send("".join(f"{line}\n" for line in lines).encode())
         await self._changes.until(lambda: self._answered >= turn or not self.alive, patience)
@@ -84,10 +84,10 @@ class Guard:
 
 
 async def sweep(execs: Execs, markers: Sequence[str]) -> None:
-    """Ends commands by a guard of their own, where the transport that should have has failed."""
+    """Ends commands through a new guard, when the transport that should have ended them has failed."""
 
     async def by_new_guard() -> None:
-        # With the container stopped or gone, so are they.
+        # If the container has stopped or gone, its commands have ended too.
         with suppress(EngineError, OSError), closing(await Guard.open(execs)) as guard:
             await guard.tell(*(f"end {marker}" for marker in markers))
 

@@ -72,19 +72,19 @@ sweep "$chosen"
 
 
 def writers_ender(*, everything: bool) -> Program:
-    """A command that ends the tree that writes fastest, or else has written most. Where none stands out, all."""
+    """A command that ends the tree that writes fastest, or else has written most. If none stands out, it ends all."""
     return unseen(_END_WRITERS, ["all" * everything])
 
 
 def finder(markers: Sequence[str]) -> Program:
-    """A command that prints those that some process still carries."""
+    """A command that prints the markers that some process still carries."""
     return unseen(_FIND, markers)
 
 
 def surviving(
     engine: Engine, container_id: ContainerId, markers: Sequence[str], user: str | None = None
 ) -> set[str]:
-    """Those that some process still carries. Where that can't be told, all of them."""
+    """The markers that some process still carries. If that can't be found out, it returns all of them."""
     with suppress(EngineError):
         argv, env = finder(markers)
         found = capture(engine, container_id, argv, PATIENCE, env=env, cwd="/", user=user)

@@ -14,7 +14,7 @@ from sandctl.channel.transport import Counters, Program, counters_of
 _MOST_HIDDEN, _LONGEST_HIDDEN = 256, 30_000
 _RENAME = "{ printf sandctl >/proc/self/comm; } 2>/dev/null || :"
 SHIELD = "trap '' HUP INT QUIT TERM\n"
-"""What the script starts inherits this."""
+"""Ignores these signals. Whatever the script starts ignores them too."""
 SHIELD_SELF = "trap : HUP INT QUIT TERM\n"
 """A caught signal, unlike an ignored one, is not passed on. So a command still gets its signals."""
 EXPENDABLE = "{ echo 1000 >/proc/self/oom_score_adj; } 2>/dev/null"

@@ -102,7 +102,7 @@ class Plain:
 
     @property
     def heard_at(self) -> float:
-        return float("-inf")  # beside an exec, a ping for every call costs nothing
+        return float("-inf")  # so every call pings, which costs little next to its exec
 
     async def ping(self, timeout: float) -> bool:
         return await self._guard.tell("ping", patience=timeout)
@@ -181,7 +181,7 @@ class Plain:
         await asyncio.shield(self._commit(*arguments))
 
     async def _commit(self, path: str, *arguments: str) -> None:
-        """Past the guard, so that it runs to its end even if the caller dies."""
+        """Runs without the guard, so that the commit finishes even if the caller dies."""
         argv, env = unseen(_PRELUDE + writing.COMMIT, [path, *arguments])
         complaint, code = b"", None
         async with self._committing:
@@ -203,7 +203,7 @@ class Plain:
         return self._script(_LIST if contents else _STAT, path)
 
     async def is_direct(self, path: str) -> bool:
-        """To ask would cost the very exec that its caller hopes to save."""
+        """Always False, since finding out would cost the very exec that the caller hopes to save."""
         return False
 
     async def make_folder(self, path: str) -> None:

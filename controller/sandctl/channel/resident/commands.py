@@ -28,7 +28,7 @@ _LINGER = 0.2
 
 
 def _own_environment() -> dict[str, str]:
-    """As the container gave it: Python adds to `os.environ` as it starts."""
+    """The environment as the container gave it. Python adds to `os.environ` as it starts."""
     with open("/proc/self/environ", "rb") as file:
         entries = (os.fsdecode(entry).partition("=") for entry in file.read().split(b"\0") if entry)
         return {name: value for name, _, value in entries}
@@ -40,7 +40,7 @@ left_open: list[IO[bytes]] = []
 
 
 def hand_over_pipes() -> None:
-    """As this program ends. Each pipe gets a small reader, which ends with the last daemon that writes to it."""
+    """Gives each open pipe a small reader as this program ends. The reader ends with the pipe's last writer."""
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     for pipe in left_open:
@@ -50,9 +50,10 @@ def hand_over_pipes() -> None:
 
 @contextmanager
 def _children_expendable() -> Iterator[None]:
-    """No process may go below its first score, so this program is spared by giving the others a higher one.
+    """Raises this program's OOM score while it starts a child, so that the kernel kills the child first.
 
-    They inherit it. To set it in the child would need a whole fork, which doubles the time of a short command.
+    No process may lower its score below the one that it began with. Setting the score in the child would need a whole
+    fork, which doubles the time of a short command.
     """
     with ExitStack() as stack:
         with suppress(OSError):
@@ -86,7 +87,7 @@ def run(call: Call, request: Request) -> Task:
 
 
 def end(call: Call, request: Request) -> Task:
-    """For a tree that is no call's, as a background process's is not."""
+    """Ends a process tree that belongs to no call, such as that of a background process."""
     sweep(None, request["tree"])
     yield from ()
     return {}
@@ -99,7 +100,7 @@ def find(call: Call, request: Request) -> Task:
 
 
 def _run(call: Call, request: Request) -> Task:
-    # Each time, so that one that was killed is back for the next command.
+    # Listeners are checked for each command, so that one that was killed comes back.
     for port, argv in request["listeners"]:
         if is_free(port):
             with suppress(OSError, subprocess.SubprocessError):

@@ -46,7 +46,7 @@ def write(call: Call, request: Request) -> Task:
 
 
 def record(name: str, found: os.stat_result, target: str = "") -> bytes:
-    """As `stat -c '%f %s %Y %n/'` prints it, and then a link's target in hex. No name holds a slash."""
+    """A file's record, as `stat -c '%f %s %Y %n/'` prints it, and then a link's target in hex."""
     fields = f"{found.st_mode:x} {found.st_size} {found.st_mtime:.6f}"
     return os.fsencode(f"{fields} ./{name}/{os.fsencode(target).hex()}\n")
 

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 _START_PATIENCE, _SEND_PATIENCE = 60.0, 30.0
 _INTERRUPT_EVERY, _INTERRUPTS = 1.0, 3
 _TICK = 0.2
-# Its last output, and then its word that there is no more, may come after its reply.
+# A cell's last output, and the kernel's idle status, may come this long after its reply.
 _STRAGGLERS = 2.0
 _PYTHON_OPTIONS = ["--HistoryManager.enabled=False", "--InteractiveShell.display_page=True"]
 _SET_VARIABLES = (
@@ -64,7 +64,7 @@ class _Kernel:
         for channel in (self._shell, self._output):
             self._poller.register(channel, zmq.POLLIN)
         self._variables: dict[str, str] = {}
-        # Until its output is heard, since what it says before the subscription takes hold is lost.
+        # Ask until some output is heard, since output is lost until the subscription takes effect.
         give_up_at = time.monotonic() + _START_PATIENCE
         while not self._output.poll(50):
             if self.process.poll() is not None or time.monotonic() > give_up_at:
@@ -118,13 +118,13 @@ class _Kernel:
                 replied_at = time.monotonic() if kind == "execute_reply" else replied_at
                 exits = exits or any(one.get("source") == "ask_exit" for one in content.get("payload") or ())
                 is_idle = is_idle or content.get("execution_state") == "idle"
-                if is_idle and interrupts:  # one that comes just as the cell ends costs its reply
+                if is_idle and interrupts:  # an interrupt just as the cell ends loses its reply
                     replied_at = time.monotonic()
                 if kind in _KEPT:
                     caller.pass_on(kind, {name: content.get(name) for name in _KEPT[kind]})
             if interrupt_at is None and (caller.descriptor in ready or caller.has_had_enough):
                 self._poller.unregister(caller.descriptor)
-                # What is too large is often a cell's last word, and then it needs no interrupt.
+                # Output that is too large is often a cell's last, so wait a moment in case it needs no interrupt.
                 interrupt_at = time.monotonic() + (0 if has_begun and not caller.has_had_enough else _TICK)
             if interrupt_at is not None and not replied_at and time.monotonic() >= interrupt_at:
                 interrupt_at, interrupts = time.monotonic() + _INTERRUPT_EVERY, interrupts + 1
@@ -190,7 +190,7 @@ def _is_served(path: str) -> bool:
 
 
 def main(path: str, name: str, workdir: str) -> None:
-    """It returns once the socket is served, by a child that stays or by one that was there already."""
+    """Returns once the socket is served, either by a new child that stays behind or by an earlier one."""
     os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
     fcntl.flock(starting := os.open(f"{path}.lock", os.O_CREAT | os.O_RDWR, 0o600), fcntl.LOCK_EX)
     if _is_served(path):

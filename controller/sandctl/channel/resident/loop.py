@@ -95,7 +95,7 @@ class _Loop:
                 commands.left_open.remove(pipe)
                 pipe.close()
         spoken_to = set()
-        if self._input and 0 in ready:  # nothing more comes that way but its end
+        if self._input and 0 in ready:  # after a move, stdin is readable only when the exec has ended
             return False
         if self._input in ready:
             if not (data := os.read(self._input, wire.CHUNK * 2)):

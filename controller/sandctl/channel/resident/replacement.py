@@ -53,7 +53,7 @@ class Replacement:
             self._twin = self._gather_in(self._folder, 0o666 if self._mode is None else 0o600)
             return
         require_regular(found.st_mode)
-        # Even for a rename, which would succeed where a command's `>` would not.
+        # Open it even if it will be renamed over, so that a file which a shell's `>` could not write is refused.
         self._original = os.open(self._path, os.O_WRONLY | os.O_NONBLOCK)
         self._mode = stat.S_IMODE(found.st_mode) if self._mode is None else self._mode
         if found.st_nlink == 1 and found.st_dev == os.stat(self._folder).st_dev:
@@ -105,7 +105,7 @@ class Replacement:
             os.fchmod(descriptor, self._mode)
 
     def _write_over(self) -> None:
-        """In one go, so that neither a cancellation nor another write can come between."""
+        """Writes over the file without yielding, so that neither a cancellation nor another write can interrupt it."""
         size, before = os.fstat(self._gathered).st_size, os.fstat(self._original).st_size
         self._set_mode(self._original)
         try:

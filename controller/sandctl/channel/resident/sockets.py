@@ -93,7 +93,7 @@ def accept(call: Call, request: Request) -> Task:
 
 
 def _listen(path: str) -> None:
-    """Again, where the socket was deleted or taken over."""
+    """Listens at `path`, unless it already does. It starts again if the socket was deleted or replaced."""
     import socket
 
     with suppress(FileNotFoundError):
@@ -126,7 +126,7 @@ def _is_in_charge(folder: str, lead: bool) -> bool:
 
 
 def _lock(path: str, flags: int) -> bool:
-    """It lasts until this program ends."""
+    """Tries to take a lock, which lasts until this program ends."""
     if path not in _locks:
         _locks[path] = os.open(path, os.O_RDONLY | flags, 0o600)
     with suppress(BlockingIOError):

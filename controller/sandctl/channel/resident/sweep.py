@@ -10,11 +10,11 @@ from sandctl.channel.resident import wire
 
 
 def sweep(leader: int | None, marker: str) -> None:
-    """Its tree is what carries its marker, or descends from or shares a session with what does."""
+    """Kills each process that carries the marker, or descends from or shares a session with one that does."""
     mark = f"{wire.MARKER}={marker}".encode()
     found = {leader} if leader else set()
     grown = True
-    # Stopped as they are found and killed only at the end, so that none forks or is orphaned out of sight.
+    # Processes are stopped as they are found, and killed at the end, so that none forks or is orphaned unseen.
     while grown:
         grown = False
         for pid in (int(name) for name in os.listdir("/proc") if name.isdigit()):
@@ -30,7 +30,7 @@ def sweep(leader: int | None, marker: str) -> None:
 
 
 def carried(markers: list[str]) -> set[str]:
-    """Those that some process still carries."""
+    """The markers that some process still carries."""
     marks, found = {f"{wire.MARKER}={marker}".encode(): marker for marker in markers}, set()
     for pid in filter(str.isdigit, os.listdir("/proc")):
         with suppress(OSError), open(f"/proc/{pid}/environ", "rb") as file:

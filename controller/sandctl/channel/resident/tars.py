@@ -54,7 +54,7 @@ class Forwards:
         self._piece, self._within, self._position = b"", 0, 0
 
     def some(self, most: int) -> bytes:
-        """Empty only at the end."""
+        """Returns up to `most` bytes. The result is empty only at the end of the stream."""
         if self._within == len(self._piece):
             self._piece, self._within = next(self._pieces, b""), 0
         data = self._piece[self._within : self._within + most]
@@ -70,7 +70,7 @@ class Forwards:
         return b"".join(parts)
 
     def content(self, size: int) -> Iterator[bytes]:
-        """That of the entry whose header was just read."""
+        """Yields the content of the entry whose header was just read."""
         while size > 0:
             if not (data := self.some(size)):
                 raise tarfile.ReadError("the archive ends early")

@@ -41,7 +41,7 @@ class _Watch:
         return result
 
     def _add(self, top: str, *, is_new: bool) -> None:
-        """What a new folder holds by now came before its watch, and so is told here."""
+        """Watches a folder. What a new folder already holds came before its watch, and so is reported here."""
         waiting = [top]
         while waiting:
             whole = os.path.join(self._root, folder := waiting.pop())
@@ -71,7 +71,7 @@ class _Watch:
                 del self._folders[number]
 
     def run(self) -> None:
-        """Until the folder itself has gone."""
+        """Reports changes until the folder itself has gone."""
         while True:
             sys.stdout.flush()
             data, at = os.read(self._descriptor, 65536), 0

@@ -37,7 +37,7 @@ COUNTERS = {
     "memory": ("oom_kill", "/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control"),
     "pids": ("max", "/sys/fs/cgroup/pids.events", "/sys/fs/cgroup/pids/pids.events"),
 }
-"""The word on each one's line, and its file under cgroup v2 and v1."""
+"""For each counter: the word that starts its line, and its file under cgroup v2 and v1."""
 
 
 def frame(kind: int, call: int, payload: bytes = b"") -> bytes:
