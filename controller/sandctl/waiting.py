@@ -93,14 +93,23 @@ class KeptRead(Generic[T]):
         return reading.result()
 
 
-async def readable(connection: socket.socket) -> None:
-    """Waits until the socket has something to read, and reads none of it."""
-    loop, ready, descriptor = asyncio.get_running_loop(), asyncio.Event(), connection.fileno()
-    loop.add_reader(descriptor, ready.set)
+async def _ready(descriptor: int, add: Callable[..., None], remove: Callable[[int], bool]) -> None:
+    add(descriptor, (ready := asyncio.Event()).set)
     try:
         await ready.wait()
     finally:
-        loop.remove_reader(descriptor)
+        remove(descriptor)
+
+
+async def readable(connection: socket.socket) -> None:
+    """Waits until the socket has something to read, and reads none of it."""
+    loop = asyncio.get_running_loop()
+    await _ready(connection.fileno(), loop.add_reader, loop.remove_reader)
+
+
+async def writable(connection: socket.socket) -> None:
+    loop = asyncio.get_running_loop()
+    await _ready(connection.fileno(), loop.add_writer, loop.remove_writer)
 
 
 async def next_connection(listener: socket.socket, retry_after: float) -> socket.socket:

@@ -1,13 +1,18 @@
 """Bytes both ways between two sockets, for as long as the policy allows it."""
 
 import asyncio
+import fcntl
+import os
 import socket
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from sandctl.gateway.gate import Gate
+from sandctl.waiting import readable, writable
 
 CHUNK = 512 * 1024
+_BULK = 32 * 1024
 MOST_STREAMS = 256
 _HALF_OPEN_PATIENCE = 300.0
 
@@ -41,16 +46,57 @@ class HalfOpen:
             self.begin()
 
 
+def _splice(source: socket.socket, sink: socket.socket) -> tuple[int, bytes] | None:
+    """Moves what has arrived without copying it. Returns its size, and the part that the sink could not yet take.
+
+    It returns None, and moves nothing, where the system can't do that.
+    """
+    if sys.platform != "linux":
+        return None
+    try:
+        outlet, inlet = os.pipe()  # for this step alone, so that an idle connection holds no more descriptors
+    except OSError:
+        return None
+    try:
+        with suppress(OSError):
+            fcntl.fcntl(inlet, fcntl.F_SETPIPE_SZ, CHUNK)
+        count, sent = os.splice(source.fileno(), inlet, CHUNK, flags=os.SPLICE_F_NONBLOCK), 0
+        with suppress(BlockingIOError):
+            sent = count and os.splice(outlet, sink.fileno(), count, flags=os.SPLICE_F_NONBLOCK)
+        return count, os.read(outlet, count - sent) if sent < count else b""
+    finally:
+        os.close(outlet)
+        os.close(inlet)
+
+
+async def _pass_on(source: socket.socket, sink: socket.socket, *, is_bulk: bool) -> int:
+    """Returns how many bytes it passed, which is 0 at the source's end."""
+    while is_bulk:
+        await writable(sink)
+        try:
+            if (moved := _splice(source, sink)) is None:
+                break
+        except BlockingIOError:
+            await readable(source)
+        else:
+            await send(sink, moved[1])
+            return moved[0]
+    await send(sink, data := await receive(source))
+    return len(data)
+
+
 async def relay(sandbox: socket.socket, far: socket.socket) -> None:
     async def one_way(source: socket.socket, sink: socket.socket) -> None:
         with suppress(OSError):
-            while data := await receive(source):
-                await send(sink, data)
+            count = 0
+            while count := await _pass_on(source, sink, is_bulk=count >= _BULK):
                 half_open.progress()
         with suppress(OSError):
             sink.shutdown(socket.SHUT_WR)
         half_open.begin()
 
+    with suppress(OSError):
+        sandbox.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, CHUNK)
     half_open = HalfOpen(_HALF_OPEN_PATIENCE)
     async with half_open.deadline, asyncio.TaskGroup() as group:
         group.create_task(one_way(sandbox, far))

@@ -10,7 +10,8 @@ from typing import Any, Protocol
 
 import h11
 
-from sandctl.gateway.relay import CHUNK, send
+from sandctl.engine.framing import READ_SIZE
+from sandctl.gateway.relay import send
 from sandctl.waiting import readable
 
 _LONGEST_HEAD = 64 * 1024
@@ -35,7 +36,7 @@ class PlainWire:
         await asyncio.sleep(0)  # a socket that is always ready would never let another sandbox have its turn
         while not self.unread:
             with suppress(BlockingIOError):
-                return self.socket.recv(CHUNK)
+                return self.socket.recv(READ_SIZE)
             await readable(self.socket)
         data, self.unread = self.unread, b""
         return data

@@ -5,6 +5,7 @@ It returns once the port is listening, by it or by an earlier run, and carries o
 
 from __future__ import annotations
 
+import fcntl
 import os
 import select
 import signal
@@ -17,6 +18,8 @@ _UNSERVED = b"nothing serves this sandbox's sockets; on the host, start `sandctl
 _REFUSAL = b"HTTP/1.1 503 Service Unavailable\r\nConnection: close\r\nContent-Length: %d\r\n\r\n" % len(
     _UNSERVED
 )
+_pipe: list[int] = []
+"""All connections share it, since each step leaves it empty."""
 
 
 class _End:
@@ -39,16 +42,27 @@ class _End:
         self._flush()
         if self.events & select.POLLIN:
             try:
-                data = self.socket.recv(_CHUNK)
+                count, data = self._take()
             except BlockingIOError:
                 return
             except OSError:
-                data = b""
-            self.other.pending, self.ended = memoryview(data), not data
+                count, data = 0, b""
+            self.other.pending, self.ended = memoryview(data), not count
             self.other._flush()
             if self.ended:
                 with suppress(OSError):
                     self.other.socket.shutdown(socket.SHUT_WR)
+
+    def _take(self) -> tuple[int, bytes]:
+        """Returns how much has come, and the part that is still to be sent on. The kernel moves the rest, uncopied."""
+        if not _pipe:
+            return len(data := self.socket.recv(_CHUNK)), data
+        count, sent = os.splice(self.socket.fileno(), _pipe[1], _CHUNK, flags=os.SPLICE_F_NONBLOCK), 0
+        with suppress(OSError):  # sending the rest will fail in the same way
+            sent = count and os.splice(
+                _pipe[0], self.other.socket.fileno(), count, flags=os.SPLICE_F_NONBLOCK
+            )
+        return count, os.read(_pipe[0], count - sent) if sent < count else b""
 
     def _flush(self) -> None:
         try:
@@ -78,6 +92,17 @@ def _accept(listener: socket.socket, name: str) -> list[_End]:
     ends = [_End(client), _End(host)]
     ends[0].other, ends[1].other = ends[1], ends[0]
     return ends
+
+
+def _open_pipe() -> None:
+    """Python before 3.10 can't splice, and a kernel or a seccomp profile may refuse to."""
+    near, far = socket.socketpair()
+    with near, far, suppress(OSError, AttributeError):
+        near.send(b".")
+        outlet, inlet = os.pipe()
+        fcntl.fcntl(inlet, fcntl.F_SETPIPE_SZ, _CHUNK)
+        if os.splice(far.fileno(), inlet, 1) and os.splice(outlet, far.fileno(), 1):
+            _pipe.extend((outlet, inlet))
 
 
 def _serve(listener: socket.socket, name: str) -> None:
@@ -116,6 +141,7 @@ def main(port: int, name: str) -> None:
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     listener.setblocking(False)
+    _open_pipe()
     _serve(listener, name)
 
 
