@@ -100,11 +100,15 @@ class Connections:
         is_up = await (await self.to(container_id)).ping(_PING_PATIENCE)
         raise unknown if is_up else OutcomeUnknown("the connection to the sandbox ended")
 
+    def is_open(self, container_id: ContainerId) -> bool:
+        """Whether this process has a stream to the container's resident program. Any thread may ask."""
+        return _alive(self._resident.get(container_id)) is not None
+
     def open_ahead(self, container_id: ContainerId) -> None:
         """Starts to open a transport, from any thread. If that fails, the first use tries again and reports the
         error.
         """
-        if not _alive(self._resident.get(container_id)) and container_id not in self._fallbacks:
+        if not self.is_open(container_id) and container_id not in self._fallbacks:
             self._core.start(self.to(container_id))
 
     async def _open_best(self, container_id: ContainerId) -> Transport:

@@ -109,8 +109,17 @@ class Applier:
 
     def _launch(self, applied: Applied, action: Create | Recreate, *, awaited: bool = False) -> Container:
         """Launches a container. If it can't run beside its predecessors, they are removed first."""
-        launch = partial(self._launcher.launch, applied, action.key, action.blueprint, awaited=awaited)
         others = [other for other in action.beside if other.status != "stopped"]
+        # A program that is using the predecessor will soon send its commands here.
+        wants_stream = awaited or any(self._context.connections.is_open(other.id) for other in others)
+        launch = partial(
+            self._launcher.launch,
+            applied,
+            action.key,
+            action.blueprint,
+            awaited=awaited,
+            wants_stream=wants_stream,
+        )
         try:
             return launch(crowded=bool(others))
         except NoRoom as error:

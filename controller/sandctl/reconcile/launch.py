@@ -45,6 +45,7 @@ class Launcher:
         blueprint: Blueprint,
         *,
         awaited: bool = False,
+        wants_stream: bool = False,
         crowded: bool = False,
     ) -> Container:
         """Returns a pending container. If the launch fails, no container is left.
@@ -91,7 +92,7 @@ class Launcher:
             if self._engine.capabilities().queues:
                 tick = partial(self._tick, applied, key, blueprint)
                 await_start(self._context, key, container, tick, crowded=crowded)
-            if awaited:
+            if wants_stream:
                 self._context.connections.open_ahead(container.id)
             self._require_alive(applied.policy, container, blueprint, mounts)
             if (claim := state.claims.find(key)) and claim.awaits:

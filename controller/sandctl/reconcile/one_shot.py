@@ -78,7 +78,9 @@ class OneShot:
         self._dispatcher.left_out -= set(crowded_out)
         outcomes |= await asyncio.gather(*map(converge, crowded_out))
         halts = await self._see_rollouts_through(outcomes) if renew is None and outcomes else []
-        problem = await context.core.blocking(tidy, context) or "\n".join(halts)
+        problem = await context.core.blocking(
+            tidy, context, None if outcomes else survey.observed
+        ) or "\n".join(halts)
         return _report(first, outcomes) | ({"error": problem} if problem else {})
 
     async def _survey(self) -> Survey:

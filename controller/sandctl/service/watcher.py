@@ -217,7 +217,9 @@ class Watcher:
             self._follow(survey, afresh=afresh)
             if afresh:
                 self._add("everything", _PLACES_SETTLE * self._state.records.number_over(_SHORT_LEDGER))
-            if (afresh or chore == "resync") and self._unsound != (unsound := await blocking(tidy, context)):
+            if (afresh or chore == "resync") and self._unsound != (
+                unsound := await blocking(tidy, context, survey.observed)
+            ):
                 self._unsound = unsound
                 if unsound:
                     self._reporter.error("sandboxes are not confined as declared", error=unsound)
