@@ -1,5 +1,10 @@
 """A sandbox as a backend for deepagents: `create_deep_agent(model, backend=SandctlBackend(box))`."""
 
+# ruff: noqa: E402  (the check must come before the framework's imports)
+from sandctl.integrations.extras import require_extra
+
+require_extra("deepagents", "deepagents")
+
 from deepagents.backends.protocol import ExecuteResponse, FileDownloadResponse, FileUploadResponse
 from deepagents.backends.sandbox import BaseSandbox
 

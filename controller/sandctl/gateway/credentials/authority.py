@@ -2,8 +2,8 @@
 
 import os
 import ssl
-import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import UTC, date, datetime, timedelta
 from functools import lru_cache
 
@@ -66,10 +66,19 @@ def _fresh() -> dict[str, str]:
     }
 
 
+@contextmanager
+def _as_file(content: bytes) -> Iterator[str]:
+    """`ssl` reads only files. A pipe serves as one, and needs no room on a disk that may be full."""
+    outlet, inlet = os.pipe()
+    with open(outlet, "rb"):
+        with open(inlet, "wb") as writing:
+            writing.write(content)
+        yield f"/dev/fd/{outlet}"
+
+
 class Authority:
     def __init__(self, folder: str, key: str, certificate: str) -> None:
         self.certificate = certificate.encode()
-        self._folder = folder
         self._name = x509.load_pem_x509_certificate(self.certificate).subject
         if not isinstance(loaded := serialization.load_pem_private_key(key.encode(), None), _Key):
             raise ValueError
@@ -93,10 +102,11 @@ class Authority:
             .sign(self._key, hashes.SHA256())
         )
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        with tempfile.NamedTemporaryFile(dir=self._folder, prefix=".new-") as file:  # ssl reads only files
-            file.write(_pem(key) + certificate.public_bytes(serialization.Encoding.PEM))
-            file.flush()
-            context.load_cert_chain(file.name)
+        with (
+            _as_file(certificate.public_bytes(serialization.Encoding.PEM)) as chain,
+            _as_file(_pem(key)) as own,
+        ):
+            context.load_cert_chain(chain, own)
         context.set_alpn_protocols(["http/1.1"])
         context.sni_callback = lambda _socket, name, _context: (
             None
