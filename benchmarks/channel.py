@@ -18,6 +18,10 @@ from sandctl import AsyncSandboxManager, Sandbox, SandboxManager
 
 GIB, SMALL_FILES = 2**30, 50_000
 ECHO = ["echo", "hello"]
+FLOOR = f"""
+import statistics, subprocess, timeit
+print(1000 * statistics.median(timeit.repeat(lambda: subprocess.run({ECHO}, capture_output=True), number=1, repeat=500)))
+"""
 
 
 def measure(results: Results) -> None:
@@ -40,6 +44,11 @@ def measure(results: Results) -> None:
                 "llm-sandbox": lambda: session.execute_command("echo hello"),
             }.items():
                 results.add("A trivial command", ours, "ms", peer, median_ms(action, 40))
+        results.add(
+            "Starting that program from Python in the sandbox",
+            float(box.exec(["python3", "-c", FLOOR]).stdout),
+            "ms",
+        )
         # As an agent's commands come: the stream is tried first, and the processor has gone idle.
         theirs = median_ms(lambda: container.exec_run(ECHO), 10, pause=1.1)
         results.add(

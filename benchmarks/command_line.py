@@ -8,6 +8,7 @@ from pathlib import Path
 from bench import Results, instance, median_ms
 
 PROGRAM = str(Path(sys.executable).with_name("sandctl"))
+IMPORTS = "import sandctl.cli.main, sandctl.api.routing, sandctl.engine.docker.adapter"
 
 
 def _ms(*command: str) -> float:
@@ -22,6 +23,10 @@ def measure(results: Results) -> None:
         theirs = _ms("docker", "exec", name, "true")
         results.add(
             "`sandctl exec` with no watcher", _ms(*own, "exec", "--", "true"), "ms", "docker exec", theirs
+        )
+        results.add("Starting Python", _ms(sys.executable, "-c", "pass"), "ms")
+        results.add(
+            "Importing what a command with no watcher needs", _ms(sys.executable, "-c", IMPORTS), "ms"
         )
         with one.watcher():
             results.add(

@@ -97,6 +97,12 @@ def measure(results: Results) -> None:
         with Controller(source, source.locate(), LogReporter("library"), writable=True) as controller:
             targets = controller.state.applied.current().targets
             survey = median_ms(lambda: survey_active(controller.context, targets, (), watching=True), 20)
+            engine, own = controller.context.engine, {"sandctl.instance": controller.state.instance.id}
+            results.add(
+                f"The engine's listing of the {SIZE}", median_ms(lambda: engine.containers(own), 9), "ms"
+            )
+            ids = [container.id for container in engine.containers(own)]
+            results.add("Inspecting each in turn", median_ms(lambda: list(map(engine.inspect, ids)), 9), "ms")
         results.add("The watcher's resync", survey, "ms", "Compose up", compose["same"])
         with one.watcher() as watcher:
             quiet = median_ms(lambda: one.run("reconcile"), 9)
