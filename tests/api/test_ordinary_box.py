@@ -4,6 +4,7 @@ Signals are sent only inside containers that these tests made.
 """
 
 import asyncio
+import enum
 import io
 import os
 import re
@@ -177,6 +178,18 @@ def test_text_for_bash_gets_it_where_the_image_has_it_and_does_not_match_its_own
     has_bash = box.exec("command -v bash").exit_code == 0
     result = box.exec(BashText("pkill -f server.py; echo {a,b}; [ -c /dev/stdin ]"))
     assert (result.exit_code, result.stdout) == (0, "a b\n" if has_bash else "{a,b}\n")
+
+
+@pytest.mark.parametrize("text", [lambda value: enum.StrEnum("Words", {"one": value}).one, BashText])
+def test_arguments_may_be_subclasses_of_text_and_numbers(box, text):
+    box.write_file(text("folder/file"), text("kept"), mode=enum.IntEnum("Modes", {"own": 0o600}).own)
+    ran = box.exec(
+        [text("sh"), text("-c"), text("cat file; echo $NAME; stat -c %a file")],
+        cwd=text("folder"),
+        env={text("NAME"): text("!")},
+    )
+    assert ran.stdout == "kept!\n600\n"
+    box.remove_file(text("folder"), recursive=True)
 
 
 def test_daemons_that_print_outlive_the_command_line_and_the_setup_command(make_box, real_world):

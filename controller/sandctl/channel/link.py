@@ -27,6 +27,19 @@ _KEPT_COMPLAINT = 1024
 _BULK = 4096
 
 
+def _plain(value: Any) -> Any:
+    """`marshal` refuses or garbles subclasses, such as a caller's StrEnum or NumPy string, so they become the base type."""
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, dict):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, bool):
+        return value
+    return int(value) if isinstance(value, int) else float(value) if isinstance(value, float) else value
+
+
 class Link:
     def __init__(self, streams: Duplex, on_loss: Callable[[list["Call"]], Awaitable[None]]) -> None:
         """`on_loss` is given the calls in flight, where the stream ends without the host having closed it."""
@@ -52,7 +65,7 @@ class Link:
         call = Call(self, next(self._numbers) & 0xFFFFFFFF, request, patience)
         if self.error is None:
             self._calls[call.number] = call
-            self.send(wire.OPEN, call.number, marshal.dumps(request, wire.MARSHAL))
+            self.send(wire.OPEN, call.number, marshal.dumps(_plain(request), wire.MARSHAL))
         else:
             call.fail(self.error)
         return call
