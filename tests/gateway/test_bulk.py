@@ -38,7 +38,7 @@ def test_each_byte_arrives_once_and_in_order_though_the_reader_is_slow(carry, sp
     if splices:
         forwarder._open_pipe()
     else:
-        monkeypatch.setattr("sandctl.gateway.relay._splice", lambda source, sink: None)
+        monkeypatch.setattr("sandctl.gateway.relay._splice", lambda *given: None)
     spliced.clear()
     (sender, near), (far, reader), received = socket.socketpair(), socket.socketpair(), bytearray()
     with sender, near, far, reader, ThreadPoolExecutor() as pool:

@@ -2,6 +2,7 @@
 
 import ensurepip
 import io
+import os
 import socket
 import subprocess
 import threading
@@ -101,6 +102,30 @@ def test_a_plain_request_reaches_only_the_host_that_was_checked(fake_world, site
     assert exchange(
         fake_world, f"POST http://{host} HTTP/1.1\r\nHost: x\r\nContent-Length: 4\r\n\r\nbody"
     ).endswith("\r\n\r\nbody")
+
+
+@pytest.mark.parametrize("surplus", [0, 1000, -1000], ids=["exact", "followed by more", "cut short"])
+def test_a_long_plain_download_arrives_whole_and_ends_at_its_stated_length(fake_world, surplus):
+    length = 8 << 20
+    content = os.urandom(length + surplus)
+
+    def serve():
+        with listener.accept()[0] as connection:
+            connection.recv(65536)
+            connection.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (length, content))
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        host = f"127.0.0.1:{listener.getsockname()[1]}"
+        fake_world.write(egress={"allow": [host]})
+        fake_world.manager().get_or_create()
+        threading.Thread(target=serve, daemon=True).start()
+        with opened(fake_world, get(host)) as connection, connection.makefile("rb") as answer:
+            head, _, body = answer.read().partition(b"\r\n\r\n")
+    assert (b"Content-Length: %d" % length in head, len(body), body == content[:length]) == (
+        True,
+        min(length, len(content)),
+        True,
+    )
 
 
 def test_an_edit_closes_only_the_connections_that_it_no_longer_allows(fake_world, site, lookups):

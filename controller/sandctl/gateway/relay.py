@@ -17,10 +17,10 @@ MOST_STREAMS = 256
 _HALF_OPEN_PATIENCE = 300.0
 
 
-async def receive(connection: socket.socket) -> bytes:
+async def receive(connection: socket.socket, most: int = CHUNK) -> bytes:
     # A socket that is always ready would never let another sandbox have its turn.
     await asyncio.sleep(0)
-    return await asyncio.get_running_loop().sock_recv(connection, CHUNK)
+    return await asyncio.get_running_loop().sock_recv(connection, most)
 
 
 async def send(connection: socket.socket, data: bytes) -> None:
@@ -46,7 +46,7 @@ class HalfOpen:
             self.begin()
 
 
-def _splice(source: socket.socket, sink: socket.socket) -> tuple[int, bytes] | None:
+def _splice(source: socket.socket, sink: socket.socket, most: int) -> tuple[int, bytes] | None:
     """Moves what has arrived without copying it. Returns its size, and the part that the sink could not yet take.
 
     It returns None, and moves nothing, where the system can't do that.
@@ -60,7 +60,7 @@ def _splice(source: socket.socket, sink: socket.socket) -> tuple[int, bytes] | N
     try:
         with suppress(OSError):
             fcntl.fcntl(inlet, fcntl.F_SETPIPE_SZ, CHUNK)
-        count, sent = os.splice(source.fileno(), inlet, CHUNK, flags=os.SPLICE_F_NONBLOCK), 0
+        count, sent = os.splice(source.fileno(), inlet, most, flags=os.SPLICE_F_NONBLOCK), 0
         with suppress(BlockingIOError):
             sent = count and os.splice(outlet, sink.fileno(), count, flags=os.SPLICE_F_NONBLOCK)
         return count, os.read(outlet, count - sent) if sent < count else b""
@@ -69,34 +69,39 @@ def _splice(source: socket.socket, sink: socket.socket) -> tuple[int, bytes] | N
         os.close(inlet)
 
 
-async def _pass_on(source: socket.socket, sink: socket.socket, *, is_bulk: bool) -> int:
+async def pass_on(source: socket.socket, sink: socket.socket, most: int = CHUNK, *, is_bulk: bool) -> int:
     """Returns how many bytes it passed, which is 0 at the source's end."""
     while is_bulk:
         await writable(sink)
         try:
-            if (moved := _splice(source, sink)) is None:
+            if (moved := _splice(source, sink, most)) is None:
                 break
         except BlockingIOError:
             await readable(source)
         else:
             await send(sink, moved[1])
             return moved[0]
-    await send(sink, data := await receive(source))
+    await send(sink, data := await receive(source, most))
     return len(data)
+
+
+def widen(connection: socket.socket) -> None:
+    """Lets a Unix socket take a whole chunk at once. Unlike TCP's, its buffer does not grow by itself."""
+    with suppress(OSError):
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, CHUNK)
 
 
 async def relay(sandbox: socket.socket, far: socket.socket) -> None:
     async def one_way(source: socket.socket, sink: socket.socket) -> None:
         with suppress(OSError):
             count = 0
-            while count := await _pass_on(source, sink, is_bulk=count >= _BULK):
+            while count := await pass_on(source, sink, is_bulk=count >= _BULK):
                 half_open.progress()
         with suppress(OSError):
             sink.shutdown(socket.SHUT_WR)
         half_open.begin()
 
-    with suppress(OSError):
-        sandbox.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, CHUNK)
+    widen(sandbox)
     half_open = HalfOpen(_HALF_OPEN_PATIENCE)
     async with half_open.deadline, asyncio.TaskGroup() as group:
         group.create_task(one_way(sandbox, far))

@@ -5,8 +5,8 @@ import asyncio
 import h11
 
 from sandctl.gateway.credentials.rewriting import Headers, Masker, Masks, masked
-from sandctl.gateway.egress.wires import Peer
-from sandctl.gateway.relay import HalfOpen
+from sandctl.gateway.egress.wires import Peer, PlainWire
+from sandctl.gateway.relay import CHUNK, HalfOpen, pass_on, widen
 
 # A client that has stopped writing has most likely gone.
 _ABANDONED_AFTER = 10.0
@@ -129,7 +129,26 @@ class Exchange:
             )
         else:
             await self._client.send(self._masked_head(answer, hop))
-            await self._pass_body_on(Masker(self._masks, same_length=length is not None))
+            if not (is_whole and length and await self._passed_in_bulk(int(length))):
+                await self._pass_body_on(Masker(self._masks, same_length=length is not None))
+
+    async def _passed_in_bulk(self, length: int) -> bool:
+        """Lets the kernel move a long body that needs no change. Returns False, having done nothing, for any other.
+
+        h11 does not see those bytes, so neither connection can be kept.
+        """
+        source, sink = self._server.wire, self._client.wire
+        if self._masks or self._keep or not (isinstance(source, PlainWire) and isinstance(sink, PlainWire)):
+            return False
+        arrived = self._server.http.trailing_data[0] + source.unread
+        if (left := length - len(arrived)) < CHUNK:
+            return False
+        widen(sink.socket)
+        await sink.send(arrived)
+        while left and (count := await pass_on(source.socket, sink.socket, min(left, CHUNK), is_bulk=True)):
+            left -= count
+            self._half_open.progress()
+        return True
 
     async def _pass_body_on(self, masker: Masker) -> None:
         while isinstance(event := await self._server.next(), h11.Data):
