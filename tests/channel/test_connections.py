@@ -2,6 +2,7 @@
 
 import queue
 from contextlib import closing
+from unittest.mock import call, patch
 
 import pytest
 
@@ -76,3 +77,16 @@ def test_falling_back_for_any_other_cause_warns_once_and_lasts_only_until_the_pr
     assert isinstance(transport(), Plain)
     until(lambda: isinstance(transport(), Multiplexed))
     assert ["did not start" in warning["event"] for warning in warnings] == [True]
+
+
+@pytest.mark.parametrize("is_in_use", [True, False])
+def test_a_successors_stream_is_opened_ahead_only_if_its_predecessor_had_one(fake_world, is_in_use):
+    fake_world.apply()
+    with fake_world.controller() as controller:
+        connections = controller.context.connections
+        if is_in_use:
+            controller.core.run(connections.to(fake_world.current().id))
+        fake_world.write(docker={"env": {"A": "b"}})
+        with fake_world.busy(), patch.object(connections, "open_ahead") as open_ahead:
+            controller.core.run(controller.reconcile(controller.source.load(), wait=False))
+        assert open_ahead.call_args_list == [call(fake_world.current().id)] * is_in_use

@@ -1,12 +1,14 @@
 """Credentials at the proxy's socket, against the tests' own TLS servers on loopback."""
 
 import base64
+import errno
 import http.client
 import json
 import os
 import socket
 import ssl
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from ipaddress import ip_address
 
@@ -107,6 +109,24 @@ def test_the_server_gets_the_value_and_the_sandbox_only_ever_the_stand_in(fake_w
     client.ask("GET /ok?token=private", on=kept)
     until(lambda: len(events(fake_world)) == 6)
     assert events(fake_world)[-1]["reason"] == f"GET {api.host}/ok: 404"
+
+
+def test_a_hosts_certificate_needs_no_room_on_disk(tmp_path, monkeypatch):
+    authority, opening = authority_of(str(tmp_path)), os.open
+
+    def no_room_to_create(path, flags, *rest, **options):
+        if flags & os.O_CREAT:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return opening(path, flags, *rest, **options)
+
+    monkeypatch.setattr("os.open", no_room_to_create)
+    serving = authority.context_for("api.example.org")
+    trusting = ssl.create_default_context(cadata=authority.certificate.decode())
+    near, far = socket.socketpair()
+    with ThreadPoolExecutor(1) as pool:
+        accepted = pool.submit(serving.wrap_socket, far, server_side=True)
+        with trusting.wrap_socket(near, server_hostname="api.example.org") as client, accepted.result():
+            assert client.getpeercert()["subjectAltName"] == (("DNS", "api.example.org"),)
 
 
 def test_a_rotation_reaches_the_next_request_and_a_removal_the_open_connections(fake_world, api, inside):
@@ -426,7 +446,9 @@ def test_a_revoked_container_gains_no_credential(fake_world, api, inside):
     old = inside()
     with fake_world.busy():
         fake_world.write(**keys, **granting(api, allow=[api.host]))
-        until(lambda: fake_world.current() and fake_world.mounted("/run/sandctl") != old.folder)
+        until(
+            lambda: (now := fake_world.current()) and fake_world.folder_in(now, "/run/sandctl") != old.folder
+        )
         assert (old.ask()[0], inside().ask()[0]) == (401, 200)
 
 

@@ -3,6 +3,7 @@
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import yaml
@@ -39,6 +40,22 @@ def test_a_second_reconcile_writes_nothing(world):
     )
     world.counted.writes.clear()
     assert (world.settle(), world.counted.writes) == ([], [])
+
+
+def test_a_pass_with_nothing_to_do_lists_once_unless_it_has_a_lease_to_delete(fake_world, monkeypatch):
+    def listings():
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                fake_world.engine, "containers", listing := Mock(wraps=fake_world.engine.containers)
+            )
+            assert fake_world.settle() == []
+        return listing.call_count
+
+    fake_world.apply({"a": {}, "b": {}})
+    assert listings() == 1
+    (abandoned := fake_world.state / "locks/leases/gone").parent.mkdir(exist_ok=True)
+    abandoned.touch()
+    assert (listings(), abandoned.exists()) == (2, False)
 
 
 def test_reordering_keys_spelling_out_defaults_and_changing_prune_keep_the_containers(world):

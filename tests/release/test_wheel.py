@@ -234,6 +234,6 @@ def test_a_feature_names_the_extra_that_it_lacks(install, real_world, tmp_path):
     with log.open("w") as file, watching(programs, stderr=file):
         until(lambda: "install sandctl[api]" in log.read_text())
         assert run(programs / "sandctl", "exec", "echo", "served") == "served\n"
-    for module, package in {"deepagents": "deepagents", "inspect_ai.environment": "inspect"}.items():
+    for module, extra in {"deepagents": "deepagents", "inspect_ai.environment": "inspect"}.items():
         error = refusal(programs / "python", "-c", f"import sandctl.integrations.{module}")
-        assert package in error.splitlines()[-1]
+        assert error.endswith(f"install sandctl[{extra}]\n")

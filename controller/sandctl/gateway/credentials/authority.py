@@ -77,7 +77,7 @@ def _as_file(content: bytes) -> Iterator[str]:
 
 
 class Authority:
-    def __init__(self, folder: str, key: str, certificate: str) -> None:
+    def __init__(self, key: str, certificate: str) -> None:
         self.certificate = certificate.encode()
         self._name = x509.load_pem_x509_certificate(self.certificate).subject
         if not isinstance(loaded := serialization.load_pem_private_key(key.encode(), None), _Key):
@@ -127,6 +127,6 @@ def authority_of(state_folder: str) -> Authority:
             write_json(path, _fresh(), replace=False)
     try:
         stored = read_json(path) or {}
-        return _loaded(state_folder, stored["key"], stored["certificate"])
+        return _loaded(stored["key"], stored["certificate"])
     except (KeyError, ValueError, TypeError, AttributeError):
         raise StateError(f"{path} is damaged; delete it, and then run `sandctl recreate --all`") from None
