@@ -164,7 +164,12 @@ def test_a_warm_get_or_create_beside_a_watcher_in_another_process_asks_the_engin
         monkeypatch.setattr(
             engine, verb, lambda *a, real=real, **k: asked.append(real.__name__) or real(*a, **k)
         )
-    assert ({manager.get_or_create().key for _ in range(20)}, asked) == ({"agent:main"}, [])
+
+    def asks_nothing():
+        asked.clear()
+        return ({manager.get_or_create().key for _ in range(20)}, asked) == ({"agent:main"}, [])
+
+    until(asks_nothing)  # a call does ask while the watcher, woken by a late event, is syncing the sandbox
     assert (len(manager.list()), "containers" in asked) == (1, True)
 
 
