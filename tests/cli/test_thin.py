@@ -127,6 +127,16 @@ def test_a_command_straight_after_an_edit_runs_under_it(watched):
     assert watched.run("exec", "printenv", "V")[1] == b"two\n"
 
 
+def test_a_command_straight_after_a_rebuild_runs_on_the_new_image(watched):
+    world = watched.world
+    tag = world.outside.image(tag=world.outside.fresh_tag())
+    world.write(docker={"image": tag})
+    old = watched.run("exec", "hostname")[1]
+    assert watched.run("exec", "hostname")[1] == old
+    world.outside.image(tag=tag)
+    assert (watched.run("exec", "hostname")[1] != old, watched.was_thin) == (True, True)
+
+
 def test_the_command_ends_with_its_client(watched):
     for end, code in [
         (lambda client: client.send_signal(signal.SIGINT), 130),

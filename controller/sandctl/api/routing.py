@@ -62,7 +62,7 @@ class Router:
     """Gives out leases, on the core's loop. It also lets this process connect sandboxes to their browsers."""
 
     def __init__(self, controller: Controller, *, afresh: bool = False, via: Way = "python") -> None:
-        """With `afresh`, no route is reused, so each call notices an image that was rebuilt an instant ago."""
+        """With `afresh`, each call asks the engine about the image, and so notices a rebuild at once."""
         self.via = via
         self._afresh = afresh
         self.controller = controller
@@ -100,17 +100,28 @@ class Router:
 
     async def open(self, key: SandboxKey, *, afresh: bool = False) -> None:
         """Brings the sandbox up. If no watcher runs, it asks the engine again, so that it notices a rebuilt image."""
-        locks, route = self.state.locks, None if afresh else self._routes.get(key)
-        is_changing = locks.sandbox(self.state.file_name(key)).held_exclusively()
-        if route and route.serving.settled and not is_changing and locks.watcher().held_exclusively():
-            route.stamp = None  # so that its stream is pinged
-        else:
-            route = None
+        route = None if afresh else self._watched_route(key)
         await (await self._lease(key, route, ROLLOUT_PATIENCE)).release()
 
+    def _watched_route(self, key: SandboxKey) -> Route | None:
+        """The known route, if a watcher looks after the sandbox and has no change under way for it."""
+        locks, route = self.state.locks, self._routes.get(key)
+        is_changing = locks.sandbox(self.state.file_name(key)).held_exclusively()
+        if not (route and route.serving.settled and not is_changing and locks.watcher().held_exclusively()):
+            return None
+        route.stamp = None  # so that its stream is pinged
+        return route
+
+    async def _route_on_latest_image(self, key: SandboxKey) -> Route | None:
+        """It asks the engine one question, where finding the route again would ask three."""
+        if (route := self._watched_route(key)) is None or route.target.spec.recipe:
+            return None
+        latest = await self.core.blocking(self.context.engine.image_id, route.target.spec.image)
+        return route if latest == route.serving.container.image_id else None
+
     async def lease(self, key: SandboxKey, user: str | None = None) -> Lease:
-        route = None if self._afresh else self._routes.get(key)
-        lease = await self._lease(key, route, 0 if route else ROLLOUT_PATIENCE)
+        route = await self._route_on_latest_image(key) if self._afresh else self._routes.get(key)
+        lease = await self._lease(key, route, 0 if route and not self._afresh else ROLLOUT_PATIENCE)
         try:
             if user is not None:
                 await lease.become(user)
