@@ -115,7 +115,7 @@ def end_state(world):
 @pytest.mark.parametrize(
     "lifecycle",
     [
-        pytest.param(name, marks=[pytest.mark.slow] * (name in ("canary", "halt", "claim")))
+        pytest.param(name, marks=[pytest.mark.slow] * (name not in ("recreate", "prune")))
         for name in LIFECYCLES
     ],
 )

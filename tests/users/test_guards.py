@@ -16,7 +16,7 @@ git commit -q --allow-empty -m inside
 """
 
 
-@pytest.mark.parametrize("make", [checkouts.plain, checkouts.worktree])
+@pytest.mark.parametrize("make", [pytest.param(checkouts.plain, marks=pytest.mark.slow), checkouts.worktree])
 def test_they_pass_doctor_and_hold_after_the_host_saves_its_config(terminal, project, monkeypatch, make):
     monkeypatch.chdir(folder := make(project))
     terminal.sandctl("init")
