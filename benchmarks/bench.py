@@ -66,6 +66,12 @@ def median_ms(action: Callable[[], object], runs: int, pause: float = 0) -> floa
     return statistics.median(times) * 1000
 
 
+def medians_in_turns_ms(*actions: Callable[[], object], runs: int) -> list[float]:
+    """For a close comparison, since the machine's speed drifts from one second to the next."""
+    rounds = [[seconds(action) for action in actions] for _ in range(runs + 1)]
+    return [statistics.median(times) * 1000 for times in zip(*rounds[1:], strict=True)]
+
+
 def until(condition: Callable[[], Any], pause: float = 0.01, within: float = 600) -> Any:
     deadline = time.monotonic() + within
     while not (value := condition()):

@@ -3,16 +3,19 @@
 import json
 import subprocess
 import sys
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
-from bench import Results, instance, median_ms
+from bench import Results, instance, medians_in_turns_ms
 
 PROGRAM = str(Path(sys.executable).with_name("sandctl"))
 IMPORTS = "import sandctl.cli.main, sandctl.api.routing, sandctl.engine.docker.adapter"
 
 
-def _ms(*command: str) -> float:
-    return median_ms(lambda: subprocess.run(command, check=True, capture_output=True), 40)
+def _ms(*commands: Sequence[str]) -> list[float]:
+    calls = (partial(subprocess.run, command, check=True, capture_output=True) for command in commands)
+    return medians_in_turns_ms(*calls, runs=40)
 
 
 def measure(results: Results) -> None:
@@ -20,24 +23,15 @@ def measure(results: Results) -> None:
         own = (PROGRAM, "-c", str(one.path))
         one.run("reconcile")
         name = json.loads(subprocess.check_output([*own, "list", "--json"]))["containers"][0]["containerName"]
-        theirs = _ms("docker", "exec", name, "true")
-        results.add(
-            "`sandctl exec` with no watcher", _ms(*own, "exec", "--", "true"), "ms", "docker exec", theirs
-        )
-        results.add("Starting Python", _ms(sys.executable, "-c", "pass"), "ms")
-        results.add(
-            "Importing what a command with no watcher needs", _ms(sys.executable, "-c", IMPORTS), "ms"
-        )
+        execs = (*own, "exec", "--", "true"), ("docker", "exec", name, "true")
+        ours, theirs, importing = _ms(*execs, (sys.executable, "-c", IMPORTS))
+        results.add("`sandctl exec` with no watcher", ours, "ms", "docker exec", theirs)
+        results.add("Importing what a command with no watcher needs", importing, "ms")
         with one.watcher():
-            results.add(
-                "`sandctl exec` beside a watcher",
-                _ms(*own, "exec", "--", "true"),
-                "ms",
-                "docker exec",
-                theirs,
-            )
-            results.add(
-                "`sandctl list` beside a watcher", _ms(*own, "list"), "ms", "docker ps", _ms("docker", "ps")
-            )
+            ours, theirs, starting = _ms(*execs, (sys.executable, "-c", "pass"))
+            results.add("`sandctl exec` beside a watcher", ours, "ms", "docker exec", theirs)
+            results.add("Starting Python", starting, "ms")
+            ours, theirs = _ms((*own, "list"), ("docker", "ps"))
+            results.add("`sandctl list` beside a watcher", ours, "ms", "docker ps", theirs)
             for command in ("status", "reconcile"):
-                results.add(f"`sandctl {command}` beside a watcher", _ms(*own, command), "ms")
+                results.add(f"`sandctl {command}` beside a watcher", _ms((*own, command))[0], "ms")
