@@ -172,10 +172,11 @@ def llm_sandbox_session() -> Iterator[Any]:
 @contextmanager
 def instance() -> Iterator[Instance]:
     with tempfile.TemporaryDirectory() as folder:
-        os.environ["XDG_STATE_HOME"] = f"{folder}/state"
+        os.environ["XDG_STATE_HOME"] = state = f"{folder}/state"
         made = Instance(Path(folder))
         made.write()
         try:
             yield made
         finally:
+            os.environ["XDG_STATE_HOME"] = state  # an instance that was opened meanwhile has changed it
             made.run("down", "--purge", "--force", "--now")

@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -28,9 +29,7 @@ def measure(results: Results) -> None:
     with instance() as one, SandboxManager(one.path) as manager:
         box = manager.get_or_create()
         container = docker.from_env().containers.get(box.name)
-        resident = next(
-            int(row[0]) for row in container.top(ps_args="-o pid,comm")["Processes"] if row[1] == "sandctl"
-        )
+        resident = _resident_pid(container.id)
 
         def echo() -> None:
             assert box.exec(ECHO).stdout == "hello\n"
@@ -76,6 +75,17 @@ def measure(results: Results) -> None:
     with instance() as one:
         one.write(docker={"pidsLimit": 4096})
         results.add("Threads with 1,000 async commands at once", asyncio.run(_most_threads(one.path)), "")
+
+
+def _resident_pid(container_id: str) -> int:
+    """As this process sees it. An engine in a PID namespace of its own would give another number."""
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):  # it has ended
+            if (process / "comm").read_text() == "sandctl\n" and container_id in (
+                process / "cgroup"
+            ).read_text():
+                return int(process.name)
+    raise LookupError("the sandbox's own program is not running on this machine")
 
 
 async def _most_threads(policy: Path) -> int:

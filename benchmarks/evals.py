@@ -48,7 +48,8 @@ def measure(results: Results) -> None:
     with instance() as one:
         shutil.copy(TASK, one.folder)
         (one.folder / "compose.yaml").write_text(json.dumps({"services": {"default": SERVICE}}))
-        both = f"sandctl:{one.path}", "docker:compose.yaml"
-        rounds = [[_eval_seconds(one, sandbox) for sandbox in both] for _ in range(EVALS)]
-        ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+        kinds = f"sandctl:{one.path}", "docker:compose.yaml", "local"
+        rounds = [[_eval_seconds(one, sandbox) for sandbox in kinds] for _ in range(EVALS)]
+        ours, theirs, unsandboxed = map(statistics.median, zip(*rounds, strict=True))
         results.add(f"An Inspect eval of {SAMPLES} samples at once", ours, "s", "its Docker provider", theirs)
+        results.add("The same eval with no container", unsandboxed, "s")

@@ -6,7 +6,7 @@ import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from bench import Results, instance, median_ms, resident_mib, seconds, until
+from bench import Results, instance, medians_in_turns_ms, resident_mib, seconds, until
 from sandctl import SandboxManager
 
 KEY, CALLS, CLIENTS, MIB = "a-key-for-the-benchmark", 500, 200, 1024
@@ -34,15 +34,13 @@ def measure(results: Results) -> None:
             status = one.command("status", "--json")
             address = until(lambda: json.loads(subprocess.check_output(status))["watcher"].get("api"))
             box = "/" + (client := Client(address)).post("")["id"]
-            ours = median_ms(lambda: client.post(f"{box}/exec", command="echo hello"), CALLS)
             direct = manager.get_or_create()
-            results.add(
-                "`echo hello` over HTTP",
-                ours,
-                "ms",
-                "the library",
-                median_ms(lambda: direct.exec("echo hello"), CALLS),
+            ours, library = medians_in_turns_ms(
+                lambda: client.post(f"{box}/exec", command="echo hello"),
+                lambda: direct.exec("echo hello"),
+                runs=CALLS,
             )
+            results.add("`echo hello` over HTTP", ours, "ms", "the library", library)
 
             def failures(number: int) -> int:
                 own = Client(address)

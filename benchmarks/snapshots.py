@@ -1,11 +1,12 @@
-"""Snapshots of a real tree, this Python's environment, beside `cp -a`, restic and a shadow git repository."""
+"""Snapshots of a real tree, made of installed packages, beside `cp -a`, restic and a shadow git repository."""
 
 import os
 import shutil
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable
+import sysconfig
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,7 @@ from pathlib import Path
 from bench import Instance, Results, instance, seconds
 from sandctl import SandboxManager
 
-EDITS, EDITED_FILES, TIMES_THE_FILES = 5, 10, 10
+FILES, EDITS, EDITED_FILES, TIMES_THE_FILES = 14_000, 5, 10, 10
 # A small process goes between, since a child starts with its parent's peak.
 PEAK = """
 import resource, subprocess, sys
@@ -142,9 +143,21 @@ def _memory(results: Results, one: Instance, tree: Path) -> None:
     measure("snapshot", "rm", "many")
 
 
+def _packages() -> Iterator[Path]:
+    """Enough of them to hold `FILES`, those with the largest files first, however many are installed."""
+    folders = filter(Path.is_dir, Path(sysconfig.get_path("purelib")).iterdir())
+    counts = {folder: sum(path.is_file() for path in folder.rglob("*")) for folder in folders}
+    left = FILES
+    for folder in sorted(counts, key=lambda folder: -_mib(folder) / max(counts[folder], 1)):
+        if counts[folder] <= left:
+            left -= counts[folder]
+            yield folder
+
+
 def measure(results: Results) -> None:
     with instance() as one:
-        _run("cp", "-a", sys.prefix, tree := one.folder / "tree")
+        (tree := one.folder / "tree").mkdir()
+        _run("cp", "-a", *_packages(), tree)
         if os.geteuid() == 0:
             _run("chown", "-hR", "1000:1000", tree)
         results.add(
