@@ -26,15 +26,16 @@ def measure(results: Results) -> None:
     host = f"127.0.0.1:{listener.getsockname()[1]}"
     threading.Thread(target=_serve, args=(listener,), daemon=True).start()
     curl = ["curl", "-fsS", "-o", "/dev/null", "-w", "%{speed_download}", f"http://{host}/"]
-    direct = (
-        statistics.median(float(subprocess.check_output([*curl, "--noproxy", "*"])) for _ in range(3)) / 1e6
-    )
     with instance() as one:
         one.write(egress={"allow": [host]})
         with SandboxManager(one.path) as manager:
             box = manager.get_or_create()
             for kind, flags in (("plain HTTP", []), ("CONNECT", ["--proxytunnel"])):
-                speed = statistics.median(float(box.exec([*curl, *flags]).stdout) for _ in range(3)) / 1e6
+                turns = [
+                    (box.exec([*curl, *flags]).stdout, subprocess.check_output([*curl, "--noproxy", "*"]))
+                    for _ in range(7)
+                ]
+                speed, direct = (statistics.median(map(float, own)) / 1e6 for own in zip(*turns, strict=True))
                 results.add(
                     f"1 GiB through the proxy, by {kind}", speed, "MB/s", "direct, on loopback", direct
                 )
