@@ -8,7 +8,7 @@ from pathlib import Path
 from matplotlib import pyplot
 
 # These compare sandctl with itself, or with doing without a sandbox.
-NOT_PEERS = ("planning", "importing", "direct", "itself", "a plain tunnel", "with no record")
+NOT_PEERS = ("planning", "importing", "direct", "itself", "the library", "a plain tunnel", "with no record")
 
 
 def main(results: list[str], picture: str) -> None:
@@ -28,7 +28,7 @@ def main(results: list[str], picture: str) -> None:
         color=["#2b7bba" if ratio >= 1 else "#d9822b" for ratio in ratios],
     )
     axes.bar_label(bars, [f"{ratio:.0f}x" if ratio >= 10 else f"{ratio:.2g}x" for ratio in ratios], padding=3)
-    axes.set(xscale="log", xlim=(0.06, 100), xlabel="The peer's time over sandctl's")
+    axes.set(xscale="log", xlim=(0.04, 100), xlabel="The peer's time over sandctl's")
     axes.set_xticks([1, 10, 100], ["1x", "10x", "100x"])
     axes.margins(y=0.01)
     axes.invert_yaxis()
