@@ -7,7 +7,6 @@ import asyncio
 import concurrent.futures
 import os
 import threading
-from collections import deque
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from contextvars import copy_context
@@ -16,24 +15,23 @@ from typing import Any, ParamSpec, TypeVar
 
 from sandctl.errors import ManagerClosed
 from sandctl.threads import interruptibly, start_thread
+from sandctl.workers import Workers
 
 P = ParamSpec("P")
 T = TypeVar("T")
 _MOST_THREADS = 6
-_IDLE_THREAD_LIFE = 5.0
 _CLOSING_PATIENCE = 10.0
 
 
 class Core:
     def __init__(self) -> None:
         self._pid = os.getpid()
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
         self._loop: asyncio.AbstractEventLoop | None = None
         self._thread: threading.Thread | None = None
         self._closed = False
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._jobs: deque[Callable[[], None]] = deque()
-        self._threads = self._idle_threads = 0
+        self._workers = Workers("blocking", _MOST_THREADS)
 
     def require_open(self) -> None:
         if os.getpid() != self._pid:
@@ -49,7 +47,7 @@ class Core:
     def loop(self) -> asyncio.AbstractEventLoop:
         """The event loop, which is started on first need."""
         self.require_open()
-        with self._changed:
+        with self._lock:
             if self._loop is None:
                 loop = asyncio.new_event_loop()
                 self._thread = start_thread("core", partial(_run_until_stopped, loop))
@@ -120,7 +118,7 @@ class Core:
 
         try:
             self.require_open()  # before the lock, which a fork may have copied as held
-            with self._changed:
+            with self._lock:
                 (loop := self.loop).call_soon_threadsafe(begin)
         except BaseException:
             work.close()
@@ -132,51 +130,22 @@ class Core:
 
         The call must block only for a bounded time. If this is cancelled, a call that has begun goes on.
         """
-        future = concurrent.futures.Future[T]()
-        with self._changed:
-            self._jobs.append(
-                partial(_settle, future, partial(copy_context().run, call, *arguments, **options))
-            )
-            self._changed.notify()
-            if len(self._jobs) > self._idle_threads and self._threads < _MOST_THREADS:
-                with suppress(OSError):
-                    start_thread("blocking", self._work)
-                    self._threads += 1
-            stranded = None if self._threads else self._jobs.pop()
-        if stranded:  # no thread can be started, such as while Python exits
-            stranded()
+        job = partial(copy_context().run, call, *arguments, **options)
+        try:
+            future = self._workers.submit(job)
+        except OSError:  # no thread can be started, such as while Python exits
+            return job()
         return await asyncio.wrap_future(future)
-
-    def _work(self) -> None:
-        while True:
-            with self._changed:
-                self._idle_threads += 1
-                self._changed.wait_for(lambda: self._jobs or self._closed, _IDLE_THREAD_LIFE)
-                self._idle_threads -= 1
-                if not self._jobs:
-                    self._threads -= 1
-                    return
-                job = self._jobs.popleft()
-            job()
-            del job  # or its result would live as long as this thread waits
 
     def close(self) -> None:
         """Cancels whatever still runs on it."""
-        with self._changed:
+        with self._lock:
             was_open, self._closed = not self._closed, True
-            self._changed.notify_all()
+        self._workers.dismiss()
         if was_open and self._loop and self._thread:
             self._loop.call_soon_threadsafe(self._loop.stop)
             if threading.current_thread() is not self._thread:
                 self._thread.join(_CLOSING_PATIENCE + 1)
-
-
-def _settle(future: concurrent.futures.Future[T], call: Callable[[], T]) -> None:
-    if future.set_running_or_notify_cancel():
-        try:
-            future.set_result(call())
-        except BaseException as error:
-            future.set_exception(error)
 
 
 def _run_until_stopped(loop: asyncio.AbstractEventLoop) -> None:

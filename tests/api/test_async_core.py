@@ -148,7 +148,7 @@ def test_a_forward_with_no_descriptors_pauses_between_tries_and_recovers(fake_wo
 @pytest.mark.linux
 @pytest.mark.parametrize("image", [pytest.param("base", marks=pytest.mark.slow), "busybox"])
 def test_a_stopped_sandbox_leaves_nothing_in_a_process_that_used_it(real_world, image, monkeypatch):
-    monkeypatch.setattr("sandctl.core._IDLE_THREAD_LIFE", 0.05)
+    monkeypatch.setattr("sandctl.workers._IDLE_THREAD_LIFE", 0.05)
     real_world.write(scope="session", docker={"image": getattr(real_world.outside, image)})
     real_world.spawn("watch")
     until(

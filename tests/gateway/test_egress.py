@@ -104,6 +104,24 @@ def test_a_plain_request_reaches_only_the_host_that_was_checked(fake_world, site
     ).endswith("\r\n\r\nbody")
 
 
+def test_a_sandbox_that_has_stopped_looking_up_names_keeps_no_thread(fake_world, site, monkeypatch):
+    monkeypatch.setattr("sandctl.workers._IDLE_THREAD_LIFE", 0.05)
+    used = []
+
+    def lookup(host, *arguments, real=socket.getaddrinfo, **options):
+        if host.startswith("ok."):
+            used.append(threading.current_thread())
+        return real("127.0.0.1", *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", lookup)
+    fake_world.write(egress=allowing(site))
+    fake_world.manager().get_or_create()
+    for count in (1, 2):
+        assert exchange(fake_world, get(f"ok.example.org:{site.port}")).endswith("hello")
+        assert len(used) == count
+        until(lambda: not used[-1].is_alive())
+
+
 @pytest.mark.parametrize("surplus", [0, 1000, -1000], ids=["exact", "followed by more", "cut short"])
 def test_a_long_plain_download_arrives_whole_and_ends_at_its_stated_length(fake_world, surplus):
     length = 8 << 20

@@ -65,8 +65,8 @@ def test_chats_used_in_turn_leave_no_descriptor_thread_or_watch(real_world, watc
         "start", "--user", "user", "--chat", "a"
     )  # so that the sockets' folder is there to be watched
     in_turn = f"""
-import sys, sandctl, sandctl.core
-sandctl.core._IDLE_THREAD_LIFE = 0.05
+import sys, sandctl, sandctl.workers
+sandctl.workers._IDLE_THREAD_LIFE = 0.05
 manager = sandctl.SandboxManager('sandctl.yaml', watch={watch})
 for chat in sys.stdin:
     print(manager.get_or_create('user', chat.strip()).exec('echo ran').stdout, end='', flush=True)

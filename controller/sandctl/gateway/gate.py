@@ -3,7 +3,6 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -14,6 +13,7 @@ from sandctl.ids import ContainerId
 from sandctl.store.events import EventKind
 from sandctl.store.grants import Grant, storage_named_by, terms_of
 from sandctl.store.state import State
+from sandctl.workers import Workers
 from sandctl_policy.credentials import Credential
 from sandctl_policy.identity import SandboxKey
 from sandctl_policy.policy import Policy
@@ -55,9 +55,9 @@ class Gate:
         self.share = share
         self.followers: set[Callable[[], None]] = set()
         """Called whenever the policy may have changed."""
-        self.checker = ThreadPoolExecutor(1, "sandctl-check")
+        self.checker = Workers("check", 1)
         """Validates the container's large arguments. The thread is its own, so that it can delay no other sandbox."""
-        self.waiting = ThreadPoolExecutor(8, "sandctl-wait")
+        self.waiting = Workers("wait", 8)
         """Runs the container's lookups and starts its browser, likewise without delaying other sandboxes."""
         self._state = state
         self._socket_name = socket_name
