@@ -57,6 +57,9 @@ class HttpApi(Part):
         self._rig.tally.check(output == whole, f"output {way} was incomplete: {output!r}")
         self._journal.acknowledge(sandbox, line, way)
 
+    def touch(self, session: str) -> None:
+        list(self._v1.exec(session, "true"))
+
     def v1_exec(self) -> None:
         self._write(session := random.choice(self._rig.sessions), BY_EXEC, partial(self._v1.exec, session))
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import docker
 
 from bench import resident_mib, until
+from soak.http_api import HttpApi
 from soak.rig import Rig, wait_for
 
 # How much a process may differ between two quiet moments, minutes apart, and still count as flat.
@@ -36,11 +37,13 @@ def _api_servers(rig: Rig) -> list[int]:
     return found
 
 
-def at_rest(rig: Rig) -> dict[str, Held]:
+def at_rest(rig: Rig, api: HttpApi) -> dict[str, Held]:
+    """With a stream open to each sandbox, however many of them the last edit replaced."""
     rig.settle(is_at_rest=True)
     for session in rig.sessions:
         rig.manager.get(session=session).exec("true")
-    time.sleep(3)
+        api.touch(session)
+    time.sleep(7)  # idle threads end after five seconds
     [server] = wait_for("one API server alone", lambda: len(found := _api_servers(rig)) == 1 and found) or []
     assert rig.watcher is not None
     pids = {"caller": os.getpid(), "watcher": rig.watcher.pid, "API's server": server}

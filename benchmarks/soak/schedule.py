@@ -96,9 +96,9 @@ class Soak:
             # From here on one watcher lives, so that its growth can be seen.
             mishaps.spares_watcher = True
             self._spell(seconds * 0.1, usual)
-            before = leaks.at_rest(rig)
+            before = leaks.at_rest(rig, self._api)
             self._spell(seconds * 0.5, usual, second)
-            lines = leaks.compare(rig, before, leaks.at_rest(rig))
+            lines = leaks.compare(rig, before, leaks.at_rest(rig, self._api))
             for part in self._parts:
                 part.verify()
             leaks.take_down(rig)
