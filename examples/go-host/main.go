@@ -6,7 +6,6 @@ package main
 import (
 	"bytes"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"io"
 	"log"
@@ -59,7 +58,9 @@ func (m Manager) open(method, path string, body any) (io.ReadCloser, error) {
 	}
 	defer answer.Body.Close()
 	problem := &Problem{Code: answer.Status}
-	return nil, errors.Join(problem, json.NewDecoder(answer.Body).Decode(problem))
+	// If the body is not JSON, as from a proxy, the status says what went wrong.
+	_ = json.NewDecoder(answer.Body).Decode(problem)
+	return nil, problem
 }
 
 func (m Manager) call(method, path string, body, result any) error {
