@@ -198,6 +198,8 @@ def test_a_thousand_commands_under_thread_load_are_exact_and_leak_nothing(real_w
         inside = box.exec("ls /proc/$PPID/fd | wc -l").stdout
         return len(os.listdir("/proc/self/fd")), int(inside), threading.active_count()
 
+    # The stream moves to a socket soon after the first command, which takes a descriptor on each side.
+    until(lambda: "socket:" in box.exec("ls -l /proc/$PPID/fd/[3-9]*").stdout)
     before = held()
     with ThreadPoolExecutor(16) as pool:
         assert list(pool.map(run, range(1000))) == [(f"o{n}", f"e{n}\n", n % 100) for n in range(1000)]

@@ -108,6 +108,8 @@ def test_agent_and_session_scopes_under_each_access(claw):
 @pytest.mark.parametrize("access", ["none", "ro", "rw"])
 def test_the_shared_scope(claw, access):
     agents = {"main": {"scope": "shared", "workspaceAccess": access}}
+    # OpenClaw gives every shared container one name, and these cases run side by side.
+    claw.sandbox(docker={"containerPrefix": f"openclaw-{access}-"})
     theirs, ours = on_both(claw, agents, lambda run: two_sessions(claw, "main", run))
     assert ours == theirs
     assert ours[-1] == "/tmp/used"

@@ -357,8 +357,8 @@ def check(world, key):
     verbs = " ".join(sorted({action.split()[0] for action in world.settle()}))
     assert verbs == ("" if effect in ("explain", "timing") else effect)
     assert effect != "explain" or explained(world) != explanation
-    if key.endswith("docker.platform") and hasattr(world.outside, "api"):
-        # An engine keeps no note of having been asked for its own. Its tests ask it for another.
+    if key.endswith(("docker.platform", ".allowUsers")) and hasattr(world.outside, "api"):
+        # An engine keeps no note of having been asked for its own platform, and is not told of the users.
         assert set(world.ids()).isdisjoint(ids)
     else:
         assert effect != "recreate" or fleet(world) != was
