@@ -22,6 +22,7 @@ from sandctl.cli.console import tell, tell_error
 from sandctl.cli.invoker import invoker
 from sandctl.cli.main import build_app, status_of
 from sandctl.cli.remote_invoker import Declined, RemoteInvoker, read_frame
+from sandctl.memory import prepare_for_long_run
 from sandctl.service import wire
 from sandctl.service.controller import Controller
 from sandctl.service.lending import borrowed
@@ -120,6 +121,7 @@ class CommandServer:
 
 
 def main(folder: str, policy_path: str, engine_address: str) -> None:
+    prepare_for_long_run()
     listener, watcher = borrowed()
     with suppress(KeyboardInterrupt, SandctlError):
         if Instance.read(folder) is None:

@@ -1,6 +1,5 @@
 """Commands that compare the policy with the engine, and close the gap."""
 
-import gc
 import signal
 from contextlib import suppress
 from enum import StrEnum
@@ -148,13 +147,13 @@ def watch(
     Example: sandctl watch --log-format json
     """
     from sandctl.api.routing import Router
+    from sandctl.memory import prepare_for_long_run
     from sandctl.service.controller import Controller
     from sandctl.service.logs import LogReporter
     from sandctl.service.twins import refuse_copied_policy
     from sandctl.store.instance import Instance
 
-    # Start-up made collections rare, which suits only a short command.
-    gc.set_threshold(2_000)
+    prepare_for_long_run()
     source, reporter = find_source(context, config), LogReporter(log_format.value)
     try:
         policy = source.load()

@@ -11,6 +11,7 @@ from functools import partial
 from sandctl.api.routing import Router
 from sandctl.errors import EngineError
 from sandctl.ids import ContainerId
+from sandctl.memory import prepare_for_long_run
 from sandctl.planning import labels
 from sandctl.reconcile.wishes import Serving
 from sandctl.service.controller import Controller
@@ -57,6 +58,7 @@ async def _attend(controller: Controller) -> None:
 
 
 def main(folder: str, engine_address: str) -> None:
+    prepare_for_long_run()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt, SandctlError):
         # An earlier helper may be just ending. The lock is held until exit, so that closing does not start another

@@ -1,6 +1,5 @@
 """`sandctl openclaw`: makes sandctl OpenClaw's sandbox backend, and undoes that."""
 
-import gc
 import os
 
 from sandctl.cli import options
@@ -51,7 +50,7 @@ def uninstall(force: options.Force = False) -> None:
 def bridge() -> None:
     """Serve the plugin on stdin and stdout."""
     from sandctl.integrations.openclaw.bridge import serve
+    from sandctl.memory import prepare_for_long_run
 
-    # Start-up made collections rare, which suits only a short command.
-    gc.set_threshold(2_000)
+    prepare_for_long_run()
     serve()

@@ -210,7 +210,9 @@ def mcp(
     Example: claude mcp add sandbox -- sandctl mcp --agent work
     """
     from sandctl.integrations.mcp.server import serve_stdio
+    from sandctl.memory import prepare_for_long_run
     from sandctl.service.selection import Selection
 
+    prepare_for_long_run()
     with using(context, config, Selection(agent, session, user, chat), "mcp") as opened:
         serve_stdio(*opened)

@@ -17,6 +17,7 @@ from sandctl.integrations.http.connections import server_for
 from sandctl.integrations.http.e2b.apps import E2b
 from sandctl.integrations.http.e2b.renting import Renting
 from sandctl.integrations.http.gate import Gate
+from sandctl.memory import prepare_for_long_run
 from sandctl.service.controller import Controller
 from sandctl.service.lending import borrowed, offered
 from sandctl.service.logs import LogReporter
@@ -87,6 +88,7 @@ class _Server:
 
 
 def main(folder: str, policy_path: str, engine_address: str, *tls: str) -> None:
+    prepare_for_long_run()
     listener, line = borrowed()
     source, location = PolicySource(policy_path or {}), Location(folder, "")
 
