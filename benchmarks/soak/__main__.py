@@ -15,6 +15,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from crowd import crowd
+from sandctl.memory import prepare_for_long_run
 from soak.engine import Engine
 from soak.rig import Rig
 from soak.schedule import RARE, Soak
@@ -48,6 +49,8 @@ def _soak(rig: Rig, engine: Engine, arguments: argparse.Namespace) -> list[str]:
 
 def main() -> None:
     arguments = _arguments()
+    # One heap, as the manual advises hosts. Not by the variable, which the watcher would inherit.
+    prepare_for_long_run()
     logging.getLogger("sandctl").addHandler(logging.NullHandler())
     # So that the engine and the mount go with it.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
