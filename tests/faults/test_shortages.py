@@ -11,8 +11,10 @@ from collections import deque
 
 import pytest
 
+from sandctl.errors import FileError
 from sandctl.gateway.sockets import answers
 from sandctl.store.locks import Locks
+from support.engines import IS_APART
 from support.world import until
 
 # asyncio's own complaint about a loop that it failed to make.
@@ -189,3 +191,26 @@ def test_chats_that_come_and_go_leave_nothing_behind(fake_world, monkeypatch, wh
         until(lambda: all(now < was + 6 for now, was in zip(held(), before, strict=True)), 15)
     except AssertionError:
         pytest.fail(f"entries and descriptors went from {before} to {held()}")
+
+
+@pytest.mark.parametrize(
+    ("sockets", "writer"),
+    [("mount", "sandctl.gateway.folder.write_bytes"), ("tunnel", "sandctl.reconcile.tunnels._fill")],
+)
+def test_a_sandboxs_helpers_are_written_once_there_is_room_again(real_world, monkeypatch, sockets, writer):
+    def no_room(*_, **__):
+        raise FileError(errno.ENOSPC, "No space left on device", "/run/sandctl")
+
+    def has_helpers():
+        return box.exec("test -f /run/sandctl/forwarder.py").exit_code == 0
+
+    if sockets == "mount" and IS_APART:
+        pytest.skip("this engine shares no folder")
+    real_world.apply(controller={"sockets": sockets})
+    if sockets == "mount":
+        (real_world.mounted("/run/sandctl") / "forwarder.py").unlink()
+    with monkeypatch.context() as full:
+        full.setattr(writer, no_room)
+        box = real_world.manager(watch=False).get_or_create()
+        assert not has_helpers()
+    until(has_helpers)

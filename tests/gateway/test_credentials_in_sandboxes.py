@@ -1,5 +1,6 @@
 """Real clients in real sandboxes with no network, with no flag."""
 
+import errno
 import importlib
 import io
 import json
@@ -178,6 +179,18 @@ def test_a_credential_reaches_a_running_sandbox_whose_own_authorities_still_coun
         )
     counts = run(box, api, "grep -c BEGIN $SSL_CERT_FILE /etc/ssl/certs/ca-certificates.crt -h").split()
     assert int(counts[0]) > int(counts[1]) > 50
+
+
+def test_credentials_work_once_a_full_disk_has_room_again(real_world, api, monkeypatch):
+    def no_room(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    real_world.write(**granting(api))
+    with monkeypatch.context() as full:
+        full.setattr("sandctl.reconcile.outfitting._own_certificate", no_room)
+        box = real_world.manager().get_or_create()
+        assert run(box, api, f"{CURL} 2>/dev/null; echo $?") == "60"  # the proxy is not trusted
+    until(lambda: run(box, api, f"{CURL} || true") == "ok")
 
 
 def test_an_authority_that_set_up_adds_counts_too(real_world, api):

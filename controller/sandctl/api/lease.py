@@ -32,6 +32,8 @@ class Route:
     found_at: float
     used_at: float
     loopback: Loopback
+    is_final: bool
+    """False if a rollout is under way, or a preparation failed, as on a full disk. It is then soon found anew."""
     stamp: tuple[int, int] | None = None
 
     @property

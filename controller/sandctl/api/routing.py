@@ -107,7 +107,7 @@ class Router:
         """The known route, if a watcher looks after the sandbox and has no change under way for it."""
         locks, route = self.state.locks, self._routes.get(key)
         is_changing = locks.sandbox(self.state.file_name(key)).held_exclusively()
-        if not (route and route.serving.settled and not is_changing and locks.watcher().held_exclusively()):
+        if not (route and route.is_final and not is_changing and locks.watcher().held_exclusively()):
             return None
         route.stamp = None  # so that its stream is pinged
         return route
@@ -174,16 +174,20 @@ class Router:
             await controller.heal(key, suspect, forks=_FORKS_FOR_A_STREAM, even_busy=True)
             serving = await controller.bring_up(key, patience)
         container, is_new_stream = serving.container, connections.live(serving.container.id) is None
+        is_final = serving.settled
         if folder := labels.socket_folder(container.labels):
-            await self.core.blocking(self._furnish, key, folder)
+            is_final &= await self.core.blocking(self._furnish, key, folder)
         target = serving.applied.targets.get(key)
         try:
             transport = await connections.to(container.id)
             if folder and not labels.is_tunnelled(container.labels):
                 transport.seek_shortcut(folder)
-            with suppress(FileError, OutcomeUnknown):  # commands can do without, and a lost stream shows next
+            try:
                 await self.context.tunnels.offer(container)
+            except (FileError, OutcomeUnknown):  # commands can do without, and a lost stream shows next
+                is_final = False
             loopback = await outfit(self.context, container, target)
+            is_final &= not loopback.lacks_trust
         except EngineUnavailable:
             raise
         except (EngineError, OutcomeUnknown):  # it has just been stopped or removed
@@ -191,14 +195,16 @@ class Router:
         if (earlier := self._routes.get(key)) is None or earlier.transport is not transport:
             transport.ended.add_done_callback(lambda _: self._forget(key))
         controller.attendant.attend(key, serving, lambda: transport.alive)
-        route = self._routes[key] = Route(key, serving, target, transport, time.monotonic(), 0, loopback)
+        route = self._routes[key] = Route(
+            key, serving, target, transport, time.monotonic(), 0, loopback, is_final
+        )
         return _Found(container.id, route, is_new_stream)
 
     def _forget(self, key: SandboxKey) -> None:
         if not self.has_route(key):
             self._routes.pop(key, None)
 
-    def _furnish(self, key: SandboxKey, folder: str) -> None:
+    def _furnish(self, key: SandboxKey, folder: str) -> bool:
         try:
             with suppress(FileNotFoundError):  # its container has just been replaced
                 furnish(folder)
@@ -206,6 +212,8 @@ class Router:
             self.context.reporter.warning(
                 "can't serve the sandbox's tools", sandbox=key, error=describe(error)
             )
+            return False
+        return True
 
     async def _take(self, route: Route, lock: Lock, ping: float) -> Lease | None:
         lease = None
@@ -222,7 +230,7 @@ class Router:
         now, transport = time.monotonic(), route.transport
         if self.context.connections.live(route.container_id) is not transport:
             return False
-        if not (route.serving.settled or now < route.found_at + _UNSETTLED_FOR):
+        if not (route.is_final or now < route.found_at + _UNSETTLED_FOR):
             return False
         # Ping if in doubt, since a command sent to a dead container would be lost and could not safely be repeated.
         is_doubtful = lock.stamp != route.stamp or now > transport.heard_at + _FRESH

@@ -27,6 +27,8 @@ class Loopback:
 
     env: dict[str, str]
     listeners: dict[int, list[str]]
+    lacks_trust: bool = False
+    """The sandbox has credentials, but could not be made to trust the proxy."""
 
     @classmethod
     def of(cls, target: Target) -> "Loopback":

@@ -37,7 +37,7 @@ async def outfit(context: Context, container: Container, target: Target, *, afre
         await _add_authority(context, container, folder, afresh)
     except (StateError, FileError, OSError) as error:  # as on a full disk; other commands must still run
         context.reporter.warning("the sandbox's credentials can't be used", error=describe(error))
-        return replace(loopback, env=env)
+        return replace(loopback, env=env, lacks_trust=True)
     return replace(loopback, env=env | dict.fromkeys(TRUST_VARIABLES, AUTHORITIES))
 
 
