@@ -183,7 +183,8 @@ def test_one_of_two_servers_is_reached_by_name_until_its_entry_is_removed(real_w
         assert (fetch(f"http://127.0.0.1:{site.port}/", "--noproxy", "*"), other.seen) == ("", [])
         assert "refused" in real_world.cli("events").out
         box.exec("pkill -9 -x sandctl-port")
-        assert fetch(f"http://ok.example.org:{site.port}/") == "hello"
+        # It may hold its port for a moment after `pkill` has returned.
+        until(lambda: fetch(f"http://ok.example.org:{site.port}/") == "hello")
         real_world.write(egress=allowing(other))
         until(lambda: "is not allowed" in fetch(f"http://ok.example.org:{site.port}/"))
 
