@@ -80,7 +80,7 @@ def tool_policy(shared: Node, own: Node, dialect: Dialect) -> ToolPolicy:
         for name in list(deny.rules):
             if first_match(written, name) if dialect is OPENCLAW else name in also.rules:
                 del deny.rules[name]
-    # OpenClaw's `view_image` used to be `image`, and denying the old name still denies it.
+    # In OpenClaw, denying `image` also denies `view_image`.
     if (
         dialect is OPENCLAW
         and (denial := first_match(deny.rules, "image"))

@@ -1,6 +1,5 @@
 """One thing going wrong at a time."""
 
-import errno
 import json
 import os
 import random
@@ -20,7 +19,7 @@ from sandctl.engine.docker.adapter import DockerEngine
 from sandctl.engine.protocol import Request
 from sandctl_policy.load import load_policy
 from sandctl_policy.targets import Targets
-from support.world import sync_each, until
+from support.world import no_room, sync_each, until
 
 DAY = 86400
 VERSION_1 = Path(__file__).with_name("version-1")
@@ -173,10 +172,6 @@ def test_a_version_1_state_folder_opens_whole(fake_world):
         for key in ("chat:main:ann:1", "agent:main:stopped", "agent:main:pruned"):
             fake_world.use(key)
             assert (fake_world.mounted(key=key) / "file").read_text() == key
-
-
-def no_room(*arguments, **options):
-    raise OSError(errno.ENOSPC, "No space left on device")
 
 
 def test_on_a_full_disk_with_no_room_set_aside_commands_go_on_and_nothing_is_removed(world, monkeypatch):

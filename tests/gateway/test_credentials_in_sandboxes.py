@@ -1,6 +1,5 @@
 """Real clients in real sandboxes with no network, with no flag."""
 
-import errno
 import importlib
 import io
 import json
@@ -17,7 +16,7 @@ from support.anthropic_api import scripted_model
 from support.guarded_site import KEY, NAME, granting, guarded
 from support.packages import wheel
 from support.servers import serving
-from support.world import until
+from support.world import no_room, until
 
 GIT = ["git", "-c", "user.name=test", "-c", "user.email=test@example.org"]
 CURL = 'curl -sS -H "Authorization: Bearer $API_KEY" $URL/ok'
@@ -182,9 +181,6 @@ def test_a_credential_reaches_a_running_sandbox_whose_own_authorities_still_coun
 
 
 def test_credentials_work_once_a_full_disk_has_room_again(real_world, api, monkeypatch):
-    def no_room(*_, **__):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
     real_world.write(**granting(api))
     with monkeypatch.context() as full:
         full.setattr("sandctl.reconcile.outfitting._own_certificate", no_room)

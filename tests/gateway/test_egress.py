@@ -182,9 +182,10 @@ def test_one_of_two_servers_is_reached_by_name_until_its_entry_is_removed(real_w
         assert "is not allowed" in fetch(f"http://other.example.org:{other.port}/")
         assert (fetch(f"http://127.0.0.1:{site.port}/", "--noproxy", "*"), other.seen) == ("", [])
         assert "refused" in real_world.cli("events").out
-        box.exec("pkill -9 -x sandctl-port")
         # It may hold its port for a moment after `pkill` has returned.
-        until(lambda: fetch(f"http://ok.example.org:{site.port}/") == "hello")
+        port_closed = "until curl -s -m 1 --noproxy '*' $HTTP_PROXY; [ $? = 7 ]; do :; done"
+        assert box.exec(f"pkill -9 -x sandctl-port && {port_closed}", timeout=60).exit_code == 0
+        assert fetch(f"http://ok.example.org:{site.port}/") == "hello"
         real_world.write(egress=allowing(other))
         until(lambda: "is not allowed" in fetch(f"http://ok.example.org:{site.port}/"))
 

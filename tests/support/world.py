@@ -1,5 +1,6 @@
 """A project folder with a policy in it, an engine, and ways to look at both."""
 
+import errno
 import json
 import subprocess
 import sys
@@ -38,6 +39,10 @@ WRITES = (
     "tag",
     "untag",
 )
+
+
+def no_room(*arguments, **options):
+    raise OSError(errno.ENOSPC, "No space left on device")
 
 
 def until(condition, timeout=60):
